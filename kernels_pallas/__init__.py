@@ -1,0 +1,24 @@
+"""Accurate losses for JAX, as Pallas GPU kernels with an equivalent plain-JAX path. See docs/kernels.md."""
+
+from .execution import ExecutionPath, Settings, configured, execution_path
+from .pointwise import (
+    bce,
+    bce_value_and_grad,
+    bce_with_logits,
+    bce_with_logits_value_and_grad,
+    hardshrink,
+    hardshrink_value_and_grad,
+)
+
+__all__ = [
+    "ExecutionPath",
+    "Settings",
+    "bce",
+    "bce_value_and_grad",
+    "bce_with_logits",
+    "bce_with_logits_value_and_grad",
+    "configured",
+    "execution_path",
+    "hardshrink",
+    "hardshrink_value_and_grad",
+]
