@@ -1,5 +1,6 @@
 """Accurate losses for JAX, as Pallas GPU kernels with an equivalent plain-JAX path. See docs/kernels.md."""
 
+from .classification import cross_entropy, cross_entropy_value_and_grad
 from .execution import ExecutionPath, Settings, configured, execution_path
 from .pointwise import (
     bce,
@@ -18,6 +19,8 @@ __all__ = [
     "bce_with_logits",
     "bce_with_logits_value_and_grad",
     "configured",
+    "cross_entropy",
+    "cross_entropy_value_and_grad",
     "execution_path",
     "hardshrink",
     "hardshrink_value_and_grad",

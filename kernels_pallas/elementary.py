@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 _DEEP = 64.0
 
@@ -47,13 +47,18 @@ def _log1p_coefficients(degree: int) -> tuple[float, ...]:
 
 def log1p_ratio(x: Array, coarse: bool = False) -> Array:
     """log(1 + x) / x for x in [0, 1], as a polynomial: Mosaic has no log1p."""
-    *lower, highest = _log1p_coefficients(6 if coarse else 10)
-    result = jnp.full_like(x, highest)
+    *lower, second, highest = _log1p_coefficients(6 if coarse else 10)
+    result = highest * x + second
     for coefficient in reversed(lower):
         result = result * x + coefficient
     return result
 
 
+def reciprocal(x: Array, coarse: bool = False) -> Array:
+    """1 / x for x > 0. The hardware's rsqrt is one instruction, and its division is five."""
+    return jnp.square(lax.rsqrt(x)) if coarse else 1 / x
+
+
 def weighted(weight: Array | float, term: Array) -> Array:
     """weight · term, where a zero weight cancels even an infinite term."""
-    return weight * jnp.where(weight == 0, np.float32(0), term)
+    return weight * jnp.where(jnp.broadcast_to(weight, term.shape) == 0, np.float32(0), term)

@@ -13,6 +13,7 @@ Implementation = Literal["auto", "kernel", "xla"]
 
 # Hopper and data-centre Blackwell: long rows need bulk copies, clusters and 227 KiB of shared memory.
 _SUPPORTED_GENERATIONS = ("9", "10")
+MAX_BLOCK_BYTES = 220 * 1024
 
 
 class ExecutionPath(enum.StrEnum):
@@ -29,17 +30,18 @@ class Settings:
     path: ExecutionPath | None = None
     #: Have the interpreter look for data races.
     detect_races: bool = False
-    #: Elements that one block of a pointwise kernel handles.
-    tile: int = 8192
     #: Elements, or classes of a long row, that a block handles in one step of its loop.
     chunk: int = 1024
-    #: A long row is split over more blocks, up to 8, until each holds at most this much of it.
-    segment_bytes: int = 32 * 1024
+    #: The shared memory that a block aims to fill with input. Less lets more blocks share a multiprocessor.
+    block_bytes: int = 32 * 1024
 
     def __post_init__(self) -> None:
-        for name, size in (("tile", self.tile), ("chunk", self.chunk)):
-            if size <= 0 or size % 1024:
-                raise ValueError(f"{name}={size} cannot be dealt out in vectors; use a multiple of 1024")
+        if self.chunk <= 0 or self.chunk % 1024:
+            raise ValueError(f"chunk={self.chunk} cannot be dealt out in vectors; use a multiple of 1024")
+        if not 0 < self.block_bytes <= MAX_BLOCK_BYTES:
+            raise ValueError(
+                f"block_bytes={self.block_bytes} does not fit a block; use 1 to {MAX_BLOCK_BYTES}"
+            )
 
     @property
     def interpreted(self) -> bool:

@@ -7,7 +7,7 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from .elementary import Exponential, exponential, log1p_ratio, weighted
+from .elementary import Exponential, exponential, log1p_ratio, reciprocal, weighted
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,8 +20,6 @@ class Formula(abc.ABC):
     """
 
     name: ClassVar[str]
-    #: The hardware's exp is accurate enough here. Its log is not, so a formula with a log leaves this off.
-    approximate: ClassVar[bool] = False
 
     @abc.abstractmethod
     def value(self, scale: Array, x: Array, *parameters: Array, coarse: bool = False) -> Array:
@@ -53,7 +51,6 @@ class BceWithLogits(Formula):
     """−[w y log σ(x) + (1 − y) log σ(−x)], with target y and positive weight w."""
 
     name = "bce_with_logits"
-    approximate = True
 
     def value(self, scale: Array, x: Array, *parameters: Array, coarse: bool = False) -> Array:
         y, w = parameters
@@ -67,7 +64,8 @@ class BceWithLogits(Formula):
         y, w = parameters
         negative, _, e = _fold(x, coarse)
         down, up = -scale * (w * y), scale * (1 - y)
-        return (jnp.where(negative, down, up) + e.times(jnp.where(negative, up, down))) / (1 + e.value)
+        numerator = jnp.where(negative, down, up) + e.times(jnp.where(negative, up, down))
+        return numerator * reciprocal(1 + e.value, coarse)
 
     def curvature(self, scale: Array, x: Array, *parameters: Array) -> Array:
         y, w = parameters

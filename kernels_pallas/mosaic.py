@@ -1,15 +1,17 @@
 """Launching a Mosaic GPU kernel, and all that differs between JAX versions or in the interpreter."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
 from jax import Array, lax
 from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams  # public only from jax 0.11
 from jax._src.state.discharge import discharge_state
-from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu.fragmented_array import TiledLayout, Tiling
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import jaxpr_as_fun
+from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
@@ -22,7 +24,15 @@ Layout: TypeAlias = Any
 THREADS = 128
 VECTOR_BYTES = 16
 
+# Named so as not to clash with an axis of the caller's mesh.
+_BLOCK_AXIS, _RANK_AXIS = "loss_kernel_block", "loss_kernel_rank"
+
 _BEFORE_0_11 = jax.__version_info__ < (0, 11)
+
+
+def is_coarse(input: Array) -> bool:
+    """Whether results have 16 bits, so that the hardware's approximate exp and log are more than enough."""
+    return input.dtype.itemsize == 2
 
 
 def launch(
@@ -35,13 +45,12 @@ def launch(
     settings: Settings,
     cluster: int = 1,
     scratch: Sequence[Any] = (),
-    approximate: bool = False,
     overwrite: bool = False,
     ordered_stores: bool = True,
 ) -> list[Array]:
     """Runs `body(input_refs, output_refs, *scratch_refs)` in `blocks` clusters of `cluster` blocks.
 
-    `approximate` picks the hardware's exp and log. With `overwrite`, the first output takes the buffer of
+    With `overwrite`, the first output takes the buffer of
     the first input. A body in which no two threads touch the same writable entry can do without
     `ordered_stores`, which puts a barrier on each side of every store.
     """
@@ -57,12 +66,12 @@ def launch(
         out_type=fresh,
         scratch_types=tuple(scratch),
         grid=(blocks,),
-        grid_names=("block",),
+        grid_names=(_BLOCK_AXIS,),
         cluster=(cluster,) if cluster > 1 else (),
-        cluster_names=("rank",) if cluster > 1 else (),
+        cluster_names=(_RANK_AXIS,) if cluster > 1 else (),
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(
-            approx_math=approximate,
+            approx_math=is_coarse(inputs[0]),
             unsafe_no_auto_barriers=not ordered_stores,
             lowering_semantics=plgpu.LoweringSemantics.Warpgroup,
         ),
@@ -84,16 +93,46 @@ def launch(
 
 
 def block_index() -> Array:
-    return lax.axis_index("block")
+    return lax.axis_index(_BLOCK_AXIS)
 
 
 def cluster_rank() -> Array:
-    return lax.axis_index("rank")
+    return lax.axis_index(_RANK_AXIS)
+
+
+def _has_barriers(settings: Settings) -> bool:
+    """Under `shard_map`, the first device to leave the interpreter trips over the others' live barriers."""
+    return not (settings.interpreted and jax.sharding.get_abstract_mesh().manual_axes)
 
 
 def largest_cluster(settings: Settings) -> int:
     """8 is the largest portable cluster. The interpreter of jax 0.10 has no cluster barrier."""
-    return 1 if settings.interpreted and _BEFORE_0_11 else 8
+    return 8 if _has_barriers(settings) and not (settings.interpreted and _BEFORE_0_11) else 1
+
+
+def staging_area(length: int, dtypes: Sequence[DTypeLike], settings: Settings) -> dict[str, Any]:
+    """The scratch that `staging` needs: a buffer in shared memory for each dtype."""
+    barriers = [plgpu.Barrier(num_arrivals=len(dtypes))] if _has_barriers(settings) else []
+    return {"buffers": [plgpu.SMEM((length,), dtype) for dtype in dtypes], "barriers": barriers}
+
+
+@contextlib.contextmanager
+def staging(sources: Sequence[Ref], area: Any) -> Iterator[Sequence[Ref]]:
+    """Copies contiguous sources to shared memory while the block runs. The buffers are ready after it."""
+    buffers, barriers = area["buffers"], area["barriers"]
+    for source, buffer in zip(sources, buffers, strict=True):
+        if barriers:
+            # The promise selects the plain bulk copy. The default is a tensor copy of at most 256 entries.
+            plgpu.copy_gmem_to_smem(source, buffer, *barriers, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+        else:
+            buffer[...] = source[...]
+    yield buffers
+    for barrier in barriers:
+        plgpu.barrier_wait(barrier)
+
+
+def cluster_barriers(count: int) -> Any:
+    return plgpu.ClusterBarrier(collective_axes=(_RANK_AXIS,), num_barriers=count)
 
 
 def synchronize_cluster(barrier: Ref, settings: Settings) -> None:
@@ -122,9 +161,19 @@ def vector_layout(size: int, vector: int) -> Layout:
 def row_layout(lanes: int) -> Layout:
     """`lanes` threads of one warp share each row of a matrix, so that reducing it needs no barrier."""
     rows = 32 // lanes
-    tiling = mgpu.Tiling(((4 * rows, lanes), (rows, lanes), (1,)))
-    layout = mgpu.TiledLayout(tiling, (-5,), (-3, -2), -1, _check_canonical=False).canonicalize()
+    tiling = Tiling(((4 * rows, lanes), (rows, lanes), (1,)))
+    layout = TiledLayout(tiling, (-5,), (-3, -2), -1, _check_canonical=False).canonicalize()
     return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
+
+
+def load(view: Ref, layout: Layout, settings: Settings) -> Array:
+    """Reads global memory into a `row_layout`, which plain indexing allows only from shared memory."""
+    if settings.interpreted:
+        loaded: Array = view[...]
+    else:
+        index: list[Any] = [()] if _BEFORE_0_11 else []
+        loaded = plgpu.load(view, *index, layout=layout, optimized=False)
+    return loaded
 
 
 def laid_out(value: Array, layout: Layout, settings: Settings) -> Array:

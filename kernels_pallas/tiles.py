@@ -1,7 +1,7 @@
 """Runs a kernel body over equal tiles of arrays whose length need not be a multiple of the tile."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,10 +21,15 @@ class Tile(NamedTuple):
     inputs: Sequence[Ref]
     shared: Sequence[Ref]
     outputs: Sequence[Ref]
+    scratch: Sequence[Ref]
 
 
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
+
+
+def needs_wide_offsets(length: int) -> bool:
+    return length > 2**31 - 1
 
 
 def map_tiles(
@@ -36,14 +41,14 @@ def map_tiles(
     tile: int,
     name: str,
     settings: Settings,
-    approximate: bool,
     overwrite: bool,
     total: bool = False,
+    scratch: Sequence[Any] = (),
+    ordered_stores: bool = True,
 ) -> list[Array]:
     """Tiles `inputs` and `outputs` along their first axis. Every block sees all of `shared`.
 
     With `total`, `body` returns a float32 scalar, and the sum over the blocks follows the outputs.
-    Each entry of a tile must belong to one thread, for the stores are not ordered between threads.
 
     The hardware does not guard an access out of bounds, and a last tile moved back to fit would race with
     its neighbour. So the last block works on a padded copy of the remainder.
@@ -51,42 +56,42 @@ def map_tiles(
     length = len(inputs[0])
     whole, remainder = divmod(length, tile)
     blocks = whole + bool(remainder)
-    # Offsets past 2^31 need 64 bits. The caller's own x64 setting must not widen the kernel's constants.
-    wide = length + tile >= 2**31
+    wide = needs_wide_offsets(length)
 
     def padded(array: Array) -> Array:
         return jnp.pad(array[whole * tile :], [(0, tile - remainder)] + [(0, 0)] * (array.ndim - 1))
 
-    operands = [*(inputs if whole else ()), *shared, *(map(padded, inputs) if remainder else ())]
+    operands = [*(inputs if whole else ()), *(map(padded, inputs) if remainder else ()), *shared]
     results = [
         *(outputs if whole else ()),
         *([jax.ShapeDtypeStruct((blocks,), jnp.float32)] if total else ()),
         *(jax.ShapeDtypeStruct((tile, *out.shape[1:]), out.dtype) for out in outputs if remainder),
     ]
-    first_shared, total_at = (len(inputs), len(outputs)) if whole else (0, 0)
-    first_padded_input, first_padded_output = first_shared + len(shared), total_at + total
+    first_padded_input, total_at = (len(inputs), len(outputs)) if whole else (0, 0)
+    first_shared, first_padded_output = len(operands) - len(shared), total_at + total
 
-    def kernel(ins: Sequence[Ref], outs: Sequence[Ref]) -> None:
+    def kernel(ins: Sequence[Ref], outs: Sequence[Ref], *buffers: Ref) -> None:
         block = mosaic.block_index()
         start = block.astype(jnp.int64 if wide else jnp.int32) * tile
 
         def run(count: int, sources: Sequence[Ref], targets: Sequence[Ref]) -> None:
-            partial = body(Tile(start, count, sources, ins[first_shared:first_padded_input], targets))
+            partial = body(Tile(start, count, sources, ins[first_shared:], targets, buffers))
             if total:
                 outs[total_at][block] = partial
 
         def run_whole() -> None:
-            views = [ref.at[pl.ds(start, tile)] for ref in (*ins[:first_shared], *outs[:total_at])]
-            run(tile, views[:first_shared], views[first_shared:])
+            views = [ref.at[pl.ds(start, tile)] for ref in (*ins[:first_padded_input], *outs[:total_at])]
+            run(tile, views[:first_padded_input], views[first_padded_input:])
 
         def run_remainder() -> None:
-            run(remainder, ins[first_padded_input:], outs[first_padded_output:])
+            run(remainder, ins[first_padded_input:first_shared], outs[first_padded_output:])
 
         if whole and remainder:
             lax.cond(block < whole, run_whole, run_remainder)
         else:
             (run_whole if whole else run_remainder)()
 
+    # The caller's own x64 setting must not widen the kernel's constants.
     with jax.enable_x64(wide):
         arrays = mosaic.launch(
             kernel,
@@ -95,9 +100,9 @@ def map_tiles(
             name=name,
             blocks=blocks,
             settings=settings,
-            approximate=approximate,
+            scratch=scratch,
             overwrite=overwrite and whole > 0,
-            ordered_stores=False,
+            ordered_stores=ordered_stores,
         )
         joined = arrays[:total_at]
         if remainder:
