@@ -69,7 +69,7 @@ def configured(**changes: Any) -> Iterator[None]:
 
 
 def _default_device_is_supported() -> bool:
-    device = jax.config.jax_default_device
+    device = jax.default_device.value
     if device is None or isinstance(device, str):
         device = jax.local_devices(backend=device)[0]
     return str(getattr(device, "compute_capability", "")).split(".")[0] in _SUPPORTED_GENERATIONS

@@ -176,6 +176,14 @@ def load(view: Ref, layout: Layout, settings: Settings) -> Array:
     return loaded
 
 
+def store(view: Ref, value: Array, settings: Settings) -> None:
+    """Writes a `row_layout` to global memory. From jax 0.12, plain indexing refuses so narrow a store."""
+    if settings.interpreted or not hasattr(plgpu, "store"):
+        view[...] = value
+    else:
+        plgpu.store(view, value, optimized=False)
+
+
 def laid_out(value: Array, layout: Layout, settings: Settings) -> Array:
     """Pins how `value` is spread over threads. The interpreter has no threads to spread it over."""
     pinned: Array = value if settings.interpreted else plgpu.layout_cast(value, layout)

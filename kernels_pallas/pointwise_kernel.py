@@ -46,7 +46,7 @@ def run(
     coarse = mosaic.is_coarse(input)
     # A broadcast operand is read through a window on one period and a bit, and is never expanded.
     repeated = [
-        run if run.size == 1 else jnp.resize(run, run.size + tile) for run in runs if run.size < input.size
+        run if run.size == 1 else jnp.resize(run, (run.size + tile,)) for run in runs if run.size < input.size
     ]
     # Bulk copies keep a whole tile in flight without using registers, but their offsets have only 32 bits.
     staged = not needs_wide_offsets(input.size)

@@ -68,7 +68,8 @@ class _ShortRows(softmax.Rows):
         output = self._views.outputs[0]
 
         def store(start: Array | int, window: Window) -> None:
-            output[:, pl.ds(start, self._width)] = gradient(window).astype(output.dtype)
+            view = output.at[:, pl.ds(start, self._width)]
+            mosaic.store(view, gradient(window).astype(output.dtype), self._settings)
 
         pl.loop(0, self._steps)(lambda step: store(step * self._width, self._window(step * self._width)))
         if self._last is not None:
@@ -81,7 +82,8 @@ def run(problem: Problem, overwrite: bool, settings: Settings) -> Evaluation:
     def body(views: Tile) -> None:
         rows = _ShortRows(views, settings)
         per_row = map(rows.load_per_row, views.inputs[1:])
-        views.outputs[-1][...] = softmax.cross_entropy(rows, *per_row, coarse=mosaic.is_coarse(logits))
+        losses = softmax.cross_entropy(rows, *per_row, coarse=mosaic.is_coarse(logits))
+        mosaic.store(views.outputs[-1], losses, settings)
 
     gradients = [] if problem.cotangent is None else [jax.ShapeDtypeStruct(logits.shape, logits.dtype)]
     *gradient, losses = map_tiles(

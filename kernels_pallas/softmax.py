@@ -27,7 +27,7 @@ _LIFT = 2.0**40
 
 
 class Problem(NamedTuple):
-    """Logits of shape (rows, classes). `smoothing` has one entry per class or one for all; the rest, one per row."""
+    """Logits of shape (rows, classes). `smoothing` has one entry per class, or one for all."""
 
     logits: Array
     label: Array

@@ -14,6 +14,8 @@ from .elementary import Exponential, exponential
 from .execution import ExecutionPath
 from .softmax import IGNORED, Fold, Problem, Terms, Window
 
+_LIFT = 2.0**20
+
 
 class _WholeRows(softmax.Rows):
     """All logits as one window, for XLA to schedule."""
@@ -130,8 +132,9 @@ class SoftmaxLoss(derivatives.Loss):
     def hessian_product(self, tangent: Array, cotangent: Array, *args: Array) -> Array:
         p = _softmax(*args[:2])
         scale = cotangent[:, None] * jnp.sum(_shares(*args), axis=1, keepdims=True)
-        pull = p.times(scale) * _less_top(p.top, tangent.astype(jnp.float32))
-        return pull - p.times(1.0) * jnp.sum(pull, axis=1, keepdims=True)
+        # Lifted, because terms too small to be normal numbers can add up to one that is not.
+        pull = p.times(scale * _LIFT) * _less_top(p.top, tangent.astype(jnp.float32))
+        return (pull - p.times(1.0) * jnp.sum(pull, axis=1, keepdims=True)) / _LIFT
 
     def smooth_gradient(self, cotangent: Array, *args: Array) -> Array:
         p = _softmax(*args[:2])

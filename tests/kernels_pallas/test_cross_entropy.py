@@ -1,0 +1,151 @@
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from oracle import kernels_pallas as kernels
+
+from . import exact
+from .exact import DTYPES, assert_accurate, wide
+
+
+def hard_rows(dtype):
+    """Three classes: dominant, tied, masked and far apart, with and without a common offset; every label."""
+    gaps = [0, 1e-3, 1, 12, 20, 70, 90, 1e4, np.inf]
+    rows = [
+        np.roll([0, -a, -b], i) for i, (a, b) in enumerate(itertools.combinations_with_replacement(gaps, 2))
+    ]
+    largest = float(jnp.finfo(dtype).max)
+    rows += [row + offset for row in rows for offset in (100, min(1e8, largest / 2))] + [
+        [largest, -largest, 0]
+    ]
+    return np.repeat(np.array(rows).astype(dtype), 4, axis=0), np.tile([0, 1, 2, -100], len(rows))
+
+
+@pytest.mark.parametrize("implementation", ["kernel", "xla"])
+@pytest.mark.parametrize(
+    ("dtype", "weight", "smoothing"),
+    [
+        *((dtype, None, 0.0) for dtype in DTYPES),
+        (jnp.float32, [300, 0, 1e-6], 0.125),
+        (jnp.bfloat16, [300, 0, 2], 0.0),
+        (jnp.float32, None, 0.125),
+    ],
+)
+def test_value_gradient_and_curvature_are_accurate_on_hard_rows(dtype, weight, smoothing, implementation):
+    x, y = hard_rows(dtype)
+    weight = weight and np.array(weight, dtype)
+
+    def fused(x):
+        return kernels.cross_entropy_value_and_grad(
+            x, y, weight, reduction="none", label_smoothing=smoothing, implementation=implementation
+        )
+
+    first_class = np.zeros_like(x) + np.array([1, 0, 0], dtype)
+    (losses, gradient), (_, curvature) = jax.jvp(fused, (x,), (first_class,))
+    expected = exact.cross_entropy(x, y, weight, smoothing)
+    assert_accurate(losses, expected.losses, dtype)
+    assert_accurate(gradient, expected.gradient, dtype)
+    assert_accurate(curvature[:, 0], exact.Exact(*(part[:, 0] for part in expected.hessian_diagonal)), dtype)
+
+
+@pytest.mark.parametrize(
+    ("rows", "classes", "dtype", "weighted", "smoothing", "overwrite"),
+    [
+        (1100, 2, jnp.float32, False, 0.0, True),
+        (70, 37, jnp.float16, False, 0.1, False),
+        (19, 300, jnp.float32, True, 0.1, True),
+        (4, 4096, jnp.float32, False, 0.0, True),
+        (4, 8200, jnp.float16, False, 0.1, False),
+        (8, 4099, jnp.bfloat16, False, 0.0, True),
+        (5, 9001, jnp.float32, True, 0.1, True),
+        (4, 50257, jnp.bfloat16, True, 0.0, False),
+    ],
+)
+def test_every_class_counts_once_at_any_shape(rows, classes, dtype, weighted, smoothing, overwrite):
+    rng = np.random.default_rng(classes)
+    x = rng.normal(0, 2, (rows, classes))
+    y = rng.integers(0, classes, rows)
+    y[:3] = 0, classes - 1, -100
+    # The ends of a row are where windows overlap, so they are made to matter.
+    x[0, 0] += 30
+    x[1, -1] = x[1, 0] = 12
+    x[3, -3:] += 8
+    x = x.astype(dtype)
+    weight = rng.uniform(0.5, 2, classes).astype(np.float32) if weighted else None
+    # Small blocks split even these rows over a cluster.
+    with kernels.configured(block_bytes=4096):
+        losses, gradient = kernels.cross_entropy_value_and_grad(
+            x,
+            y,
+            weight,
+            reduction="none",
+            label_smoothing=smoothing,
+            implementation="kernel",
+            cotangent=512.0,
+            overwrite_input=overwrite,
+        )
+    expected = exact.cross_entropy(x, y, weight, smoothing)
+    assert_accurate(losses, expected.losses, dtype)
+    assert_accurate(gradient, expected.gradient.times(512), dtype)
+
+
+def test_the_largest_vocabulary_with_most_of_it_masked():
+    x = np.random.default_rng(0).normal(0, 2, (1, 262144)).astype(np.float32)
+    x[0, :200_000] = -np.inf
+    y = np.array([262143])
+    loss = kernels.cross_entropy(x, y, reduction="none", implementation="kernel")
+    assert_accurate(loss, exact.cross_entropy(x, y).losses, jnp.float32)
+
+
+def test_mean_divides_by_the_weights_of_counted_labels_with_classes_on_axis_one():
+    rng = np.random.default_rng(0)
+    x, weight = np.float32(rng.normal(size=(2, 5, 3, 4))), np.float32(rng.uniform(0.5, 2, 5))
+    y = rng.integers(0, 5, (2, 3, 4))
+    expected = exact.cross_entropy(
+        np.moveaxis(x, 1, -1).reshape(-1, 5), np.where(y == 2, -100, y).ravel(), weight
+    )
+    options = {"ignore_index": 2, "implementation": "kernel"}
+    for value, gradient in (
+        jax.value_and_grad(kernels.cross_entropy)(x, y, weight, **options),
+        kernels.cross_entropy_value_and_grad(x, y, weight, **options),
+    ):
+        assert_accurate(value, expected.losses.sum().times(1 / expected.divisor), jnp.float32)
+        gradient = np.moveaxis(gradient, 1, -1).reshape(-1, 5)
+        assert_accurate(gradient, expected.gradient.times(1 / expected.divisor), jnp.float32)
+
+
+@pytest.mark.parametrize("classes", [3, 2048])
+def test_a_label_out_of_range_spoils_its_row_alone_and_an_ignored_row_may_hold_anything(classes):
+    x = np.zeros((5, classes), np.float32)
+    x[4] = np.nan
+    with jax.enable_x64(True):
+        y = jnp.array([0, classes, -1, 2**32, -100], jnp.int64)
+        losses, gradient = kernels.cross_entropy_value_and_grad(
+            x, y, reduction="none", implementation="kernel"
+        )
+        losses, gradient = wide(losses), wide(gradient)
+    np.testing.assert_allclose(losses, [np.log(classes), np.nan, np.nan, np.nan, 0], rtol=3e-7)
+    assert np.isfinite(gradient[0]).all()
+    assert np.isnan(gradient[1:4]).all()
+    assert not gradient[4].any()
+
+
+def test_narrow_labels_are_not_mistaken_for_the_ignore_index():
+    loss = kernels.cross_entropy(jnp.zeros(300), np.uint8(256 - 100), reduction="sum")
+    np.testing.assert_allclose(loss, np.log(300), rtol=3e-7)
+
+
+@pytest.mark.parametrize("labels", [[], [-100, -100]])
+def test_the_mean_of_no_rows_is_nan_with_a_zero_gradient(labels):
+    x = jnp.ones((len(labels), 3))
+    value, gradient = kernels.cross_entropy_value_and_grad(x, np.int32(labels), implementation="kernel")
+    assert np.isnan(value)
+    np.testing.assert_array_equal(gradient, np.zeros_like(x))
+
+
+def test_a_single_class_costs_nothing():
+    results = kernels.cross_entropy_value_and_grad(jnp.array([7.0]), 0, implementation="kernel")
+    assert not np.hstack(results).any()
