@@ -1,0 +1,1 @@
+"""One module per framework: arrays in, values and derivatives out. No mathematics."""

@@ -1,0 +1,84 @@
+"""What every framework's adapter shares."""
+
+import inspect
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from oracle import guard
+from oracle.adapters.callee import Callee
+from oracle.case import Case, Manner
+from oracle.literals import compact, source
+from oracle.observation import Adapter, Failure, Offer, Reading
+from oracle.probe import VALUE, Probe
+from oracle.units import COTANGENT, direction
+
+
+class FrameworkAdapter(Adapter):
+    """Runs a `Callee` on one framework's arrays and autodiff."""
+
+    manners: ClassVar[frozenset[Manner]]
+
+    def __init__(
+        self, callee: Callee, offer: Offer, device: str, variants: Mapping[Manner, Callee] | None = None
+    ) -> None:
+        """`variants` holds the callees of the manners that have one of their own."""
+        self.callee, self.offer, self.device, self.variants = callee, offer, device, variants or {}
+        self.runs_on = device
+
+    @classmethod
+    def default_device(cls) -> str:
+        return "cpu"
+
+    def sample(self, case: Case) -> Reading | Failure:
+        """The value, by a call that only a function of this framework can answer."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return guard.observe(self, case, [VALUE], fatal=True).results[VALUE]
+
+    def callee_for(self, case: Case) -> Callee:
+        return self.variants.get(case.manner, self.callee)
+
+    def supports(self, case: Case) -> bool:
+        callee = self.callee_for(case)
+        if case.manner not in self.manners or (case.manner is Manner.MODULE and callee is self.callee):
+            return False
+        extra = {Manner.OUT: "out", Manner.INPLACE: "inplace"}.get(case.manner)
+        return (extra is None or extra in callee.extras) and case.settings <= callee.accepts | set(self.offer.pins)
+
+
+def attempt(compute: Callable[[], Reading | Failure]) -> Reading | Failure:
+    try:
+        return compute()
+    # An implementation that calls sys.exit() must not end the run.
+    except (Exception, SystemExit) as error:
+        return Failure.of(error)
+
+
+def variables(case: Case, probe: Probe) -> dict[str, str]:
+    """The snippet's name for each array that the probe uses."""
+    names = {name: name for name in case.tensors}
+    if not probe.like_output:
+        names[COTANGENT] = "cotangent"
+    if probe.direction:
+        names[direction(probe.direction)] = "direction"
+    return names
+
+
+def literal(case: Case, key: str) -> str:
+    return source(compact(case.arrays[key]))
+
+
+def plain_source(function: Callable[..., Any]) -> str:
+    """A helper's source without its annotations, whose names a snippet does not import."""
+    text = inspect.getsource(function)
+    text = re.sub(r"(def \w+)\((.*)\) -> .*:", lambda m: f"{m[1]}({re.sub(r': [^,=]+', '', m[2])}):", text)
+    return text.strip()
+
+
+def assemble(imports: Sequence[str], *blocks: str) -> str:
+    """The set-up of a snippet: each import once, then the blocks."""
+    text = "\n\n".join(block for block in blocks if block)
+    lines = [*["import numpy as np"] * ("np." in text), *imports]
+    return "\n".join(line for line in dict.fromkeys(lines) if line not in text.splitlines()) + f"\n{text}\n"

@@ -1,0 +1,35 @@
+"""A library's function for an op, as one line of source."""
+
+import ast
+from dataclasses import dataclass, field
+
+from oracle.adapters.callee import Callee, callee_of, defined, signature_of
+from oracle.spec import Form, Options
+
+
+@dataclass(frozen=True)
+class Binding:
+    """The expression uses the op's argument names; an option that it does not mention is `uncovered`."""
+
+    expression: str
+    #: The values at which the op means the same as the library's function.
+    pins: Options = field(default_factory=dict)
+
+    def callee(self, form: Form, imports: str) -> Callee:
+        """A function that lacks `reduction` gets a plain mean or sum around it, unless that option is pinned."""
+        used = {node.id for node in ast.walk(ast.parse(self.expression)) if isinstance(node, ast.Name)}
+        body = [f"return {self.expression}"]
+        if "reduction" in form.options and "reduction" not in used and "reduction" not in self.pins:
+            used.add("reduction")
+            body = [
+                f"losses = {self.expression}",
+                'return losses if reduction == "none" else losses.mean() if reduction == "mean" else losses.sum()',
+            ]
+        parameters = [
+            *form.required,
+            *(f"{name}={form.defaults.get(name)!r}" for name in form.optional if name in used),
+        ]
+        header = f"def function({', '.join(parameters)}):"
+        preamble = "\n    ".join([f"{imports}\n\n{header}", *body])
+        function = defined(preamble, "function")
+        return callee_of(form, function, "function", preamble, signature=signature_of(function))

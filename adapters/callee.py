@@ -1,0 +1,181 @@
+"""A function that implements an op, and how the op's arguments are handed to it."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from oracle.case import Case
+from oracle.errors import OracleError
+from oracle.literals import source
+from oracle.spec import Form
+
+T = TypeVar("T")
+
+#: What other libraries call the ops' arguments.
+_SYNONYMS = {
+    "input": (
+        "self",
+        "logits",
+        "logit",
+        "predictions",
+        "pred",
+        "preds",
+        "y_pred",
+        "inputs",
+        "predictor_outputs",
+    ),
+    "self": ("input", "x"),
+    "target": ("labels", "label", "targets", "y_true"),
+    "grad_output": ("grad_out", "grad"),
+    "grad_out": ("grad_output", "grad"),
+}
+
+
+@dataclass(frozen=True)
+class Callee:
+    function: Callable[..., Any]
+    #: Source that, after `preamble`, evaluates to the function.
+    expression: str
+    preamble: str
+    #: The op's names for its leading parameters, in order.
+    positional: tuple[str, ...]
+    #: From the op's other names to the function's.
+    keywords: Mapping[str, str]
+    #: Passed even at the op's default: the function has another default, or none.
+    explicit: frozenset[str] = frozenset()
+    #: The optional tensors that it has no default for.
+    always: tuple[str, ...] = ()
+    #: Parameters beyond the op's, such as `out`, `inplace` and `axis`.
+    extras: frozenset[str] = frozenset()
+    #: Values for such parameters, passed in every call.
+    constants: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def accepts(self) -> frozenset[str]:
+        return frozenset((*self.positional, *self.keywords))
+
+    def arrange(
+        self, case: Case, tensors: Mapping[str, T], literal: Callable[[Any], T]
+    ) -> tuple[list[T], dict[str, T]]:
+        values = {**{name: literal(value) for name, value in case.options.items()}, **tensors}
+        passed = [name for name in self.keywords if name in case.settings | self.explicit or name in tensors]
+        keywords = {self.keywords[name]: values[name] if name in values else literal(None) for name in passed}
+        keywords |= {name: literal(value) for name, value in self.constants.items()}
+        if "axis" in self.extras and case.form.main.axes and len(case.form.main.core) == 1:
+            (axis,) = case.form.main.core_axes(case.arrays[case.form.main.name].ndim, case.options)
+            keywords.setdefault("axis", literal(axis))
+        return [values[name] if name in values else literal(None) for name in self.positional], keywords
+
+    def bound(self, case: Case) -> Callable[..., Any]:
+        """A function of the case's tensors, in order."""
+
+        def call(*tensors: Any, **extras: Any) -> Any:
+            args, kwargs = self.arrange(case, dict(zip(case.tensors, tensors, strict=True)), lambda value: value)
+            return self.function(*args, **kwargs, **extras)
+
+        return call
+
+    def spelled(self, case: Case, extra: str = "") -> str:
+        """The source of `bound`, as `call`, with one more keyword parameter if `extra` names it."""
+        args, kwargs = self.arrange(case, {name: name for name in case.tensors}, source)
+        parts = [
+            *args,
+            *(f"{name}={value}" for name, value in kwargs.items()),
+            *[f"{extra}={extra}"] * bool(extra),
+        ]
+        parameters = ", ".join([*case.tensors, *[extra] * bool(extra)])
+        return f"def call({parameters}):\n    return {self.expression}({', '.join(parts)})"
+
+
+def callee_of(
+    form: Form,
+    function: Callable[..., Any],
+    expression: str,
+    preamble: str,
+    *,
+    signature: inspect.Signature | None = None,
+    rename: Mapping[str, str] | None = None,
+    by_position: bool = False,
+) -> Callee:
+    """Match the function's parameters to the op's: by `rename`, by name, by a common synonym, then by position.
+
+    A function without a signature, or with `**kwargs`, takes every option. `by_position` is for one that takes
+    no keywords.
+    """
+    rename = rename or {}
+    parameters = list(signature.parameters.values()) if signature else []
+    named = {each.name: each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
+    takes_any = signature is None or any(each.kind is each.VAR_KEYWORD for each in parameters)
+    names = [each.name for each in form.parameters]
+    if missing := [
+        theirs for ours, theirs in rename.items() if ours in names and theirs not in named and not takes_any
+    ]:
+        raise OracleError(f"{expression} has no parameter {missing[0]!r}; its parameters are {', '.join(named)}")
+    matched: dict[str, str] = {}
+    for spellings in (lambda ours: [rename.get(ours, ours)], lambda ours: _SYNONYMS.get(ours, ())):
+        for ours in (name for name in names if name not in matched):
+            if theirs := next((x for x in spellings(ours) if x in named and x not in matched.values()), None):
+                matched[ours] = theirs
+    slots = [name for name, each in named.items() if each.kind is not each.KEYWORD_ONLY]
+    spare = [name for name in slots if name not in matched.values()]
+    unplaced = [name for name in form.required if name not in matched]
+    matched |= dict(zip(unplaced, spare, strict=False))
+    # Further parameters without defaults can only be meant as the op's next ones, as in ATen's signatures.
+    needed = [name for name in spare[len(unplaced) :] if named[name].default is inspect.Parameter.empty]
+    if by_position or form.backward or len(form.optional) == 1:
+        matched |= dict(zip([name for name in form.optional if name not in matched], needed, strict=False))
+    owners = {theirs: ours for ours, theirs in matched.items()}
+    overflow = unplaced[len(spare) :]
+    if overflow and signature and not any(each.kind is each.VAR_POSITIONAL for each in parameters):
+        raise OracleError(f"{expression} has no parameter for {overflow[0]}; it must take {', '.join(form.required)}")
+    in_order = [
+        name
+        for name in slots
+        if name in owners
+        and (by_position or owners[name] in form.required or named[name].kind is named[name].POSITIONAL_ONLY)
+    ]
+    leading = next((at for at, name in enumerate(slots) if name not in in_order), len(slots))
+    positional = (*(owners[name] for name in slots[:leading]), *overflow)
+    keywords = {ours: theirs for ours, theirs in matched.items() if ours not in positional}
+    if takes_any and not by_position:
+        keywords |= {name: rename.get(name, name) for name in form.optional if name not in matched}
+    defaults = {ours: named[theirs].default for ours, theirs in matched.items()}
+    return Callee(
+        function,
+        expression,
+        preamble,
+        positional,
+        keywords,
+        explicit=frozenset(
+            name
+            for name in keywords
+            if (name in defaults and not _same(defaults[name], form.defaults.get(name)))
+            or (name not in defaults and name in form.options and (form.options[name].required or name == "reduction"))
+        ),
+        always=tuple(
+            name
+            for name in form.optional
+            if name in form.tensors and defaults.get(name) is inspect.Parameter.empty and not form.backward
+        ),
+        extras=frozenset(named) - set(matched.values()),
+    )
+
+
+def _same(theirs: object, ours: object) -> bool:
+    return theirs is ours or (isinstance(theirs, int | float | str) and theirs == ours)
+
+
+def defined(source_text: str, name: str) -> Callable[..., Any]:
+    """Run one of this package's own bindings. Snippets quote the same text, so they do just what was checked."""
+    namespace: dict[str, Any] = {}
+    exec(source_text, namespace)
+    function: Callable[..., Any] = namespace[name]
+    return function
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
+    try:
+        return inspect.signature(function)
+    except ValueError:
+        return None

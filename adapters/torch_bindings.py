@@ -1,0 +1,108 @@
+"""torch's own functions, found by the ops' names. Only its modules need a table."""
+
+import inspect
+from dataclasses import replace
+from typing import Any
+
+from oracle.adapters.callee import Callee, callee_of, defined, signature_of
+from oracle.case import Manner
+from oracle.ops import OPS
+from oracle.spec import REDUCTION_CODES, Form, Op
+
+#: Ops of other libraries and of papers.
+NOT_IN_TORCH: frozenset[str] = frozenset()
+#: Where the op's torch name does not lead to the function.
+FUNCTIONS: dict[str, str] = {}
+#: Where the class is not the torch name in camel case.
+MODULES = {
+    "bce": "BCELoss",
+    "bce_with_logits": "BCEWithLogitsLoss",
+    "cross_entropy": "CrossEntropyLoss",
+}
+
+_IMPORTS = "import torch\nimport torch.nn.functional as F"
+
+
+def offers(op: Op) -> bool:
+    return OPS.get(op.name) is op and op.name not in NOT_IN_TORCH
+
+
+def _names(op: Op) -> list[str]:
+    return [name.removesuffix(".default") for name in (op.name, *op.aliases)]
+
+
+def _callee(form: Form, expression: str, definitions: str = "", **matching: Any) -> Callee:
+    preamble = "\n\n".join(filter(None, [_IMPORTS, definitions]))
+    function = defined(f"{preamble}\nfound = {expression}", "found")
+    return callee_of(form, function, expression, preamble, **{"signature": signature_of(function), **matching})
+
+
+def callee(op: Op, form: Form) -> Callee | None:
+    import torch
+
+    if form.backward:
+        names = tuple(each.name for each in form.parameters)
+        schema = getattr(torch.ops.aten, op.name).default._schema
+        named = [each.name for each in schema.arguments if each.kwarg_only]
+        found = _callee(form, f"torch.ops.aten.{op.name}.default")
+        leading = tuple(name for name in names if name not in named)
+        return replace(found, positional=leading, keywords={name: name for name in named}, explicit=frozenset(named))
+    if op.name in FUNCTIONS:
+        return _callee(form, FUNCTIONS[op.name])
+    for prefix, module in (("F", torch.nn.functional), ("torch", torch)):
+        for name in _names(op):
+            if hasattr(module, name):
+                return _callee(form, f"{prefix}.{name}")
+    return None
+
+
+def variants(op: Op, form: Form) -> dict[Manner, Callee]:
+    found = {Manner.MODULE: _module(op, form), Manner.OUT: _out(op, form)}
+    return {manner: callee for manner, callee in found.items() if callee}
+
+
+def _module(op: Op, form: Form) -> Callee | None:
+    import torch
+
+    wanted = {name.replace("_", "") for name in _names(op)}
+    name = MODULES.get(op.name) or next(
+        (each for each in dir(torch.nn) if each[0].isupper() and each.lower() in wanted), None
+    )
+    if name is None:
+        return None
+    options = inspect.signature(getattr(torch.nn, name)).parameters
+    definition = f"def module(*tensors, **options):\n    return torch.nn.{name}(**options)(*tensors)"
+    found = _callee(form, "module", definition)
+    keywords = {ours: theirs for ours, theirs in found.keywords.items() if theirs in options}
+    return replace(found, keywords=keywords, explicit=frozenset(keywords) & frozenset(form.options))
+
+
+def _out(op: Op, form: Form) -> Callee | None:
+    """ATen's overload that writes into a given tensor, if it takes just the op's arguments."""
+    import torch
+
+    ours = {each.name for each in form.parameters}
+    for name in _names(op):
+        packet: Any = getattr(torch.ops.aten, name, None)
+        for overload in {"out", "grad_input"} & set(packet.overloads() if packet else ()):
+            arguments = getattr(packet, overload)._schema.arguments
+            outs = [each.name for each in arguments if each.is_out]
+            inputs = {each.name: each for each in arguments if not each.is_out}
+            source = {x: form.main.name if x == "self" else x for x in inputs}
+            source = {theirs: name for theirs, name in source.items() if name in ours}
+            complete = all(each.has_default_value() or x in source for x, each in inputs.items())
+            if len(outs) == 1 and complete and set(form.required) <= set(source.values()):
+                values = {
+                    x: f"{REDUCTION_CODES}.index({x})" if x == "reduction" and not form.backward else y
+                    for x, y in source.items()
+                }
+                parameters = [
+                    x if x in form.required else f"{x}={form.defaults.get(x)!r}"
+                    for x in (each.name for each in form.parameters)
+                    if x in source.values()
+                ]
+                parameters.sort(key=lambda text: "=" in text)
+                passed = ", ".join(f"{x}={y}" for x, y in values.items())
+                body = f"torch.ops.aten.{name}.{overload}({passed}, {outs[0]}=out)"
+                return _callee(form, "with_out", f"def with_out({', '.join(parameters)}, *, out):\n    return {body}")
+    return None

@@ -1,0 +1,194 @@
+"""torch tensors and autograd."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from oracle.adapters import torch_manners as manners
+from oracle.adapters.base import FrameworkAdapter, assemble, attempt, literal, plain_source, variables
+from oracle.case import Case, Manner
+from oracle.errors import OracleError
+from oracle.observation import Failure, Observation, Reading, Why
+from oracle.probe import VALUE, Kind, Probe
+from oracle.units import COTANGENT, direction
+
+_LAYOUTS = {
+    Manner.STRIDED: manners.strided,
+    Manner.TRANSPOSED: manners.transposed,
+    Manner.MISMATCHED: manners.transposed,
+    Manner.OFFSET: manners.offset,
+    Manner.EXPANDED: manners.expanded,
+}
+_WRAPPERS = {Manner.VMAP: manners.vmapped, Manner.INPLACE: manners.in_place}
+
+
+def to_torch(array: np.ndarray) -> torch.Tensor:
+    """Bit for bit, also in the dtypes that NumPy has only through ml_dtypes."""
+    if array.dtype.name in ("float16", "float32", "float64", "int64"):
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+
+
+def read(result: object) -> Reading:
+    if not isinstance(result, torch.Tensor):
+        raise TypeError(f"returned {type(result).__name__}, not a torch tensor")
+    return Reading(
+        result.detach().to("cpu", torch.float64, copy=True).numpy(), str(result.dtype).removeprefix("torch.")
+    )
+
+
+class TorchAdapter(FrameworkAdapter):
+    manners = frozenset(Manner) - {Manner.STATIC}
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.device == "cuda" and not torch.cuda.is_available():
+            raise OracleError("torch finds no CUDA GPU; use --device cpu, or install a CUDA build of torch")
+
+    def sample(self, case: Case) -> Reading | Failure:
+        # NumPy's functions take torch tensors too, but not those that record gradients.
+        recording = super().sample(replace(case, manner=Manner.TRAINING))
+        return recording if isinstance(recording, Reading) or "numpy" in recording.message else super().sample(case)
+
+    def layout(self, case: Case, key: str) -> Callable[[torch.Tensor], torch.Tensor] | None:
+        if case.manner is Manner.MISMATCHED and key != case.form.main.name:
+            return None
+        return _LAYOUTS.get(case.manner)
+
+    def tensor(self, case: Case, key: str) -> torch.Tensor:
+        tensor, layout = to_torch(case.typed(key)).to(self.device), self.layout(case, key)
+        return layout(tensor) if layout else tensor
+
+    def wrappers(self, case: Case) -> list[tuple[Callable[..., Any], tuple[Any, ...]]]:
+        """What goes around the call, innermost first, each with its further arguments."""
+        found: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
+        if case.manner is Manner.OUT:
+            found.append((manners.into_out, (case.shape(VALUE),)))
+        elif case.manner in _WRAPPERS:
+            found.append((_WRAPPERS[case.manner], ()))
+        return [*found, (manners.on_copies, ())] if self.offer.limits.overwrites else found
+
+    def function(self, case: Case) -> Callable[..., Any]:
+        function = self.callee_for(case).bound(case)
+        for wrapper, arguments in self.wrappers(case):
+            function = wrapper(function, *arguments)
+        return function
+
+    def observe(self, case: Case, probes: Sequence[Probe]) -> Observation:
+        session = _Session(self, case)
+        with torch.inference_mode(False), torch.enable_grad():
+            value = session.observation.results[VALUE] = attempt(session.value)
+            if isinstance(value, Reading) and value.values.shape == case.shape(VALUE):
+                for probe in probes:
+                    if probe != VALUE:
+                        session.observation.results[probe] = attempt(partial(session.derivative, probe))
+        return session.finish()
+
+    def snippet(self, case: Case, probe: Probe) -> tuple[str, str]:
+        helpers: dict[Callable[..., Any], None] = {}
+        lines = []
+        tracked = {probe.arg, probe.along} if probe.kind is not Kind.JVP else set()
+        for key, name in variables(case, probe).items():
+            dtype = f", dtype=torch.{case.dtype_of(key) if case.arrays[key].dtype.kind == 'f' else 'int64'}"
+            text = f"torch.tensor({literal(case, key)}{dtype}{', device=' + repr(self.device) if self.device != 'cpu' else ''})"
+            if layout := self.layout(case, key):
+                helpers[layout], text = None, f"{layout.__name__}({text})"
+            training = case.manner is Manner.TRAINING and key == case.form.main.name
+            lines.append(f"{name} = {text}{'.requires_grad_()' * (key in tracked or training)}")
+        for wrapper, arguments in self.wrappers(case):
+            helpers[wrapper] = None
+            lines.append(f"call = {wrapper.__name__}({', '.join(['call', *map(repr, arguments)])})")
+        callee = self.callee_for(case)
+        extra = {Manner.OUT: "out", Manner.INPLACE: "inplace"}.get(case.manner, "")
+        blocks = [callee.preamble, *map(plain_source, helpers), self.spelled(case, extra), "\n".join(lines)]
+        return assemble(["import torch"], *blocks), _measurement(case, probe)
+
+    def spelled(self, case: Case, extra: str) -> str:
+        return self.callee_for(case).spelled(case, extra)
+
+
+class _Session:
+    """The calls that one case takes. Each gets fresh tensors, which are checked afterwards for changes."""
+
+    def __init__(self, adapter: TorchAdapter, case: Case) -> None:
+        self.observation = Observation()
+        self._case, self._function = case, adapter.function(case)
+        self._original = cache(partial(adapter.tensor, case))
+        self._layout = partial(adapter.layout, case)
+        self._handed: list[tuple[str, torch.Tensor]] = []
+
+    def _fresh(self, key: str) -> torch.Tensor:
+        tensor, layout = self._original(key).clone(memory_format=torch.contiguous_format), self._layout(key)
+        self._handed.append((key, layout(tensor) if layout else tensor))
+        return self._handed[-1][1]
+
+    def _tensors(self, tracked: Any = ()) -> dict[str, torch.Tensor]:
+        return {name: self._fresh(name).requires_grad_(name in tracked) for name in self._case.tensors}
+
+    def value(self) -> Reading:
+        training = self._case.manner is Manner.TRAINING
+        return read(self._function(*self._tensors([self._case.form.main.name] * training).values()))
+
+    def derivative(self, probe: Probe) -> Reading | Failure:
+        if probe.kind is Kind.JVP:
+            tensors = self._tensors()
+            with forward_ad.dual_level():
+                tensors[probe.arg] = forward_ad.make_dual(tensors[probe.arg], self._fresh(direction(probe.arg)))
+                result = forward_ad.unpack_dual(self._function(*tensors.values())).tangent
+                return Failure(Why.ABSENT, "no forward-mode derivative") if result is None else read(result)
+        tensors, grads = self._backward(frozenset({probe.arg, probe.along} - {""}), probe.kind is Kind.HESS)
+        result = grads[probe.along or probe.arg]
+        if result is None:
+            return Failure(Why.ABSENT, f"no gradient flows to {probe.along or probe.arg}")
+        if probe.kind is Kind.HESS:
+            result = _pull(result, [tensors[probe.arg]], self._fresh(direction(probe.along)), retain_graph=True)[0]
+        return Failure(Why.ABSENT, "its gradient cannot be differentiated") if result is None else read(result)
+
+    def _backward(self, names: frozenset[str], twice: bool) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+        tensors = self._tensors(names)
+        output, inputs = self._function(*tensors.values()), [tensors[name] for name in names]
+        cotangent = self._fresh(COTANGENT).to(output.dtype)
+        if self._case.manner is Manner.SECOND_BACKWARD:
+            _pull(output, inputs, cotangent, retain_graph=True)
+        return tensors, dict(zip(names, _pull(output, inputs, cotangent, create_graph=twice), strict=True))
+
+    def finish(self) -> Observation:
+        for key, tensor in self._handed:
+            if key not in self.observation.changed and not _same_bits(tensor.detach(), self._original(key)):
+                self.observation.changed.append(key)
+        return self.observation
+
+
+def _pull(output: torch.Tensor, inputs: list[torch.Tensor], cotangent: torch.Tensor, **flags: bool) -> Sequence[Any]:
+    if not output.requires_grad:
+        return [None] * len(inputs)
+    return torch.autograd.grad(output, inputs, cotangent, allow_unused=True, **flags)
+
+
+def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    integers = getattr(torch, f"int{8 * a.element_size()}")
+    return a.shape == b.shape and torch.equal(a.view(integers), b.view(integers))
+
+
+def _measurement(case: Case, probe: Probe) -> str:
+    names = ", ".join(case.tensors)
+    if probe == VALUE:
+        return f"observed = call({names})"
+    if probe.kind is Kind.JVP:
+        duals = ", ".join(f"forward_ad.make_dual({x}, direction)" if x == probe.arg else x for x in case.tensors)
+        lines = ["forward_ad = torch.autograd.forward_ad", "with forward_ad.dual_level():"]
+        return "\n".join([*lines, f"    observed = forward_ad.unpack_dual(call({duals})).tangent"])
+    pull = f"torch.autograd.grad(output, {probe.along or probe.arg}, cotangent{'.to(output.dtype)' * case.manner.mixed}"
+    lines = [
+        f"output = call({names})",
+        *[f"{pull}, retain_graph=True)"] * (case.manner is Manner.SECOND_BACKWARD),
+    ]
+    if probe.kind is Kind.GRAD:
+        return "\n".join([*lines, f"(observed,) = {pull})"])
+    lines.append(f"(gradient,) = {pull}, create_graph=True)")
+    return "\n".join([*lines, f"(observed,) = torch.autograd.grad(gradient, {probe.arg}, direction)"])

@@ -1,0 +1,70 @@
+"""Other ways to lay out a torch tensor and to make a call. Snippets quote these, so each stands alone."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+Call: TypeAlias = Callable[..., Any]
+
+
+def strided(x: Tensor) -> Tensor:
+    """Every second element of a larger buffer."""
+    return torch.stack([x, torch.full_like(x, 7)], dim=-1)[..., 0]
+
+
+def transposed(x: Tensor) -> Tensor:
+    """Dense, with its axes in reverse order in memory."""
+    order = list(range(x.ndim))[::-1]
+    return x.permute(order).contiguous().permute(order)
+
+
+def offset(x: Tensor) -> Tensor:
+    """Contiguous, but neither at the start of its storage nor aligned."""
+    return torch.cat([x.new_full((3,), 7), x.flatten()])[3:].view(x.shape)
+
+
+def expanded(x: Tensor) -> Tensor:
+    """With stride 0 along each axis that it is constant on."""
+    small = x
+    for axis in range(x.ndim):
+        if x.numel() and (x == x.narrow(axis, 0, 1)).all():
+            small = small.narrow(axis, 0, 1)
+    return small.clone().expand(x.shape)
+
+
+def vmapped(call: Call) -> Call:
+    """The second of two calls under vmap."""
+
+    def mapped(first: Tensor, *others: Tensor) -> Any:
+        return torch.vmap(lambda x: call(x, *others))(torch.stack([first.detach() / 2, first]))[1]
+
+    return mapped
+
+
+def into_out(call: Call, shape: Any) -> Call:
+    """What the call leaves in its `out` tensor."""
+
+    def filled(*tensors: Tensor) -> Tensor:
+        out = tensors[0].new_full(shape, torch.nan)
+        call(*tensors, out=out)
+        return out
+
+    return filled
+
+
+def in_place(call: Call) -> Call:
+    """What the call leaves in a copy of its first tensor."""
+
+    def overwritten(first: Tensor, *others: Tensor) -> Tensor:
+        copy = first.clone()
+        call(copy, *others, inplace=True)
+        return copy
+
+    return overwritten
+
+
+def on_copies(call: Call) -> Call:
+    """For a function that may write into its tensors."""
+    return lambda *tensors, **extras: call(*(x.clone() for x in tensors), **extras)

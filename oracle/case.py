@@ -1,0 +1,137 @@
+"""One call of an op, with everything that a backend needs to make it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from oracle.dtypes import Array, DType
+from oracle.probe import Kind, Probe, probes_of
+from oracle.spec import Form, Options, Shape
+from oracle.units import COTANGENT, Units, described, direction, flatten, split_shape, unflatten
+
+
+class Manner(StrEnum):
+    """How the call is made. None of these may change the answer."""
+
+    PLAIN = "plain"
+    STRIDED = "strided tensors"
+    TRANSPOSED = "transposed tensors"
+    MISMATCHED = "tensors of different layouts"
+    OFFSET = "tensors with a storage offset"
+    EXPANDED = "stride-0 tensors"
+    TRAINING = "gradients being recorded"
+    REPEATED = "a repeated call"
+    SECOND_BACKWARD = "a second backward pass"
+    VMAP = "vmap"
+    OUT = "out="
+    INPLACE = "inplace=True"
+    MODULE = "the nn.Module form"
+    WIDER_MAIN = "a first tensor of a wider dtype"
+    WIDER_OTHERS = "other tensors of a wider dtype"
+    STATIC = "static shapes"
+
+    @property
+    def mixed(self) -> bool:
+        return self in (Manner.WIDER_MAIN, Manner.WIDER_OTHERS)
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    form: Form
+    dtype: DType
+    #: The tensors that are passed, their directions and the cotangent, keyed as in `Units`, as the caller's
+    #: shapes. Reals are float64 and already rounded to `dtype`; integers are int64.
+    arrays: Mapping[str, Array]
+    options: Options
+    manner: Manner = Manner.PLAIN
+    kinds: tuple[Kind, ...] = tuple(Kind)
+    #: Too large for exact arithmetic: the JAX reference screens it first.
+    bulk: bool = False
+    #: The backend is called on this many units at a time, and the results are joined.
+    piece: int | None = None
+
+    @classmethod
+    def of(cls, units: Units, dtype: DType, batch: Shape | None = None, **fields: Any) -> "Case":
+        """Lay the units out with the batch shape; the default is one axis. Shared tensors come from the first."""
+        form, options = units.form, units.options
+        if batch is None:
+            batch = form.batch(len(units))
+        once = form.summed(options) and fields.get("piece") is None
+        arrays = {}
+        for key, array in units.arrays.items():
+            tensor = described(form, key)
+            if once if key == COTANGENT else form.shared(tensor, options):
+                first = array[:1] if len(array) else np.ones((1, *array.shape[1:]), array.dtype)
+                arrays[key] = unflatten(tensor, first, (), options)
+            else:
+                arrays[key] = unflatten(tensor, array, batch, options)
+        return cls(form, dtype, arrays, options, **fields)
+
+    @cached_property
+    def tensors(self) -> dict[str, Array]:
+        return {name: self.arrays[name] for name in self.form.tensors if name in self.arrays}
+
+    @property
+    def cotangent(self) -> Array:
+        return self.arrays[COTANGENT]
+
+    def direction(self, name: str) -> Array:
+        return self.arrays[direction(name)]
+
+    @cached_property
+    def batch(self) -> Shape:
+        return split_shape(self.form.main, self.arrays[self.form.main.name].shape, self.options)[0]
+
+    @cached_property
+    def units(self) -> Units:
+        arrays = {
+            key: flatten(described(self.form, key), array, self.batch, self.options)
+            for key, array in self.arrays.items()
+        }
+        return Units(self.form, arrays, self.options)
+
+    @cached_property
+    def probes(self) -> tuple[Probe, ...]:
+        return probes_of(self.form, self.tensors, self.kinds)
+
+    @cached_property
+    def settings(self) -> frozenset[str]:
+        """The optional tensors that are passed and the options that are not at their defaults."""
+        changed = (name for name, value in self.options.items() if value != self.form.defaults[name])
+        return frozenset(changed) | (frozenset(self.tensors) - frozenset(self.form.required))
+
+    def shape(self, probe: Probe) -> Shape:
+        return self.arrays[COTANGENT if probe.like_output else probe.arg].shape
+
+    def separable(self, probe: Probe) -> bool:
+        """Whether each element of the result belongs to one unit."""
+        return math.prod(self.shape(probe)) == len(self.units) * math.prod(self.units.core(probe))
+
+    def dtype_of(self, key: str) -> DType:
+        """The dtype in which the real array under `key` is passed."""
+        is_main = described(self.form, key) is self.form.main
+        if self.manner is (Manner.WIDER_MAIN if is_main else Manner.WIDER_OTHERS):
+            return DType.FLOAT64 if self.dtype is DType.FLOAT32 else DType.FLOAT32
+        return self.dtype
+
+    def typed(self, key: str) -> Array:
+        """A new contiguous array with the very bits that every backend gets."""
+        array = self.arrays[key]
+        return np.array(self.dtype_of(key).cast(array) if array.dtype.kind == "f" else array, order="C")
+
+    def with_units(self, units: Units, batch: Shape | None = None) -> "Case":
+        """The same kind of call on other units."""
+        return Case.of(units, self.dtype, batch, manner=self.manner, kinds=self.kinds)
+
+    def pieces(self) -> list["Case"]:
+        step, ones = self.piece or len(self.units), (1,) * (len(self.batch) - 1)
+        parts = (self.units.take(slice(start, start + step)) for start in range(0, len(self.units), step))
+        return [self.with_units(part, (*ones, len(part)) if self.form.ranks.stop > 1 else ()) for part in parts]
+
+    def updated(self, arrays: Mapping[str, Array]) -> "Case":
+        return replace(self, arrays={**self.arrays, **arrays})

@@ -1,0 +1,1 @@
+"""Seeded cases that follow from an op's spec and a dtype."""

@@ -1,0 +1,168 @@
+"""The units that stress an op's numerics: edges of each argument, and the relations between arguments."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from oracle.cases import values
+from oracle.cases.draw import Drawer
+from oracle.domains import Interval
+from oracle.dtypes import Array, DType
+from oracle.spec import Tensor
+from oracle.units import Units, column
+
+Choice: TypeAlias = Mapping[str, Array]
+Pool: TypeAlias = Callable[[Interval, DType, Sequence[float]], Array]
+
+
+def _domain(tensor: Tensor) -> Interval:
+    assert isinstance(tensor.domain, Interval)
+    return tensor.domain
+
+
+def edge_units(drawer: Drawer, pool: Pool = values.edges) -> Units:
+    """Each argument in turn runs through the pool while the others stay plain; then they move together."""
+    build = _row_edges if drawer.scope.form.main.core else _point_edges
+    return drawer.join([*build(drawer, pool), _grid(drawer, 64 if pool is values.edges else 16)])
+
+
+def _point_edges(drawer: Drawer, pool: Pool) -> Iterator[Choice]:
+    main, dtype = drawer.scope.form.main, drawer.scope.dtype
+    for tensor in drawer.data:
+        if tensor is main or (pool is values.edges and tensor.continuous):
+            own = pool(_domain(tensor), dtype, drawer.landmarks if tensor is main else ())
+            for others in _anchored(drawer, tensor):
+                yield {tensor.name: own, **others}
+    if main.less:
+        # The natural variable at its landmarks, and at ordinary sizes, on top of a large or an odd offset.
+        gaps = np.array([0, 1, -1, 0.25, -3, *dtype.neighbours(drawer.landmarks)])
+        offsets = values.within(_domain(main), dtype, [0.3, -7, 100, -1e4, 0.25 / dtype.eps, 1e8])
+        yield {main.name: np.add.outer(offsets, gaps).ravel(), main.less: np.repeat(offsets, len(gaps))}
+    for other in drawer.data[1:]:
+        both = values.within(_domain(other), dtype, values.moderate(_domain(main), dtype, ()))
+        if main.less and pool is values.edges:
+            both = values.within(_domain(other), dtype, pool(_domain(main), dtype, ()))[::3]
+        yield {main.name: dtype.neighbours(both), other.name: np.tile(both, 3)}
+    for tensor in drawer.data:
+        for others in _anchored(drawer, tensor) if tensor.masked else ():
+            yield {tensor.name: np.array([-np.inf]), **others}
+
+
+def _anchored(drawer: Drawer, exploring: Tensor) -> list[Choice]:
+    plain = {each.name: values.anchors(_domain(each)) for each in drawer.data if each is not exploring}
+    turns = max(map(len, plain.values()), default=1)
+    return [{name: each[turn % len(each)] for name, each in plain.items()} for turn in range(turns)]
+
+
+def _row_edges(drawer: Drawer, pool: Pool) -> Iterator[Choice]:
+    dtype, rng = drawer.scope.dtype, drawer.rng
+    rows = [each for each in drawer.data if each.core and each.continuous and not _domain(each).simplex]
+    for tensor in rows if pool is values.edges else rows[:1]:
+        domain, core = _domain(tensor), drawer.core(tensor)
+        own = pool(domain, dtype, drawer.landmarks)
+        # Keep the simple numbers at the front of the pool, and thin the rest as rows get dearer.
+        thin = max(2, math.prod(core) * len(rows) // 2) if pool is values.edges else 1
+        own = np.concatenate([own[:12], rng.permutation(own[12:])[::thin], own[[own.argmin(), own.argmax()]]])
+        plain = values.anchors(domain)[0]
+        for spot in (0, -1):
+            # One class stands out from a tie.
+            standing = np.full((len(own), math.prod(core)), plain)
+            standing[:, spot] = own
+            yield {tensor.name: standing.reshape(-1, *core)}
+        few = column(own[:: 1 if pool is values.edges else 3], drawer.ordinary(tensor, 1))
+        steps = rng.integers(-2, 1, (len(few), *core))
+        with np.errstate(over="ignore"):
+            yield {tensor.name: few + steps * (tensor.less is not None)}
+            scaled = dtype.round(few * drawer.ordinary(tensor, len(few)) / 8)
+        yield {tensor.name: np.where(np.isfinite(scaled), scaled, plain)}
+        if tensor.masked and core[-1] > 1:
+            yield {tensor.name: _masked_rows(drawer, tensor, 12)}
+    same = [each.name for each in rows if each.core == rows[0].core and each.domain == rows[0].domain]
+    for pair in itertools.combinations(same, 2):
+        yield dict.fromkeys(pair, drawer.ordinary(rows[0], 4))
+
+
+def _masked_rows(drawer: Drawer, tensor: Tensor, count: int) -> Array:
+    rows = drawer.ordinary(tensor, count)
+    rows[: count // 3] = values.anchors(_domain(tensor))[0]
+    width = rows.shape[-1]
+    # Masked at the front, at the back and at random, and never all of a row.
+    cut = column(1 + np.arange(count) * 7 % (width - 1), rows)
+    order = np.broadcast_to(np.arange(width), rows.shape).copy()
+    order[1::3], order[2::3] = order[1::3, ..., ::-1], drawer.rng.permuted(order[2::3], axis=-1)
+    return np.where(order < cut, -np.inf, rows)
+
+
+def _grid(drawer: Drawer, count: int) -> Choice:
+    """Halves and small integers, which land on ties and margins and make the simplest witnesses."""
+    chosen = {}
+    for tensor in drawer.data:
+        grid = values.within(_domain(tensor), drawer.scope.dtype, [0, 1, -1, 2, -2, 0.5, -0.5, 1.5, 3])
+        if len(grid) and not _domain(tensor).simplex:
+            chosen[tensor.name] = drawer.rng.choice(grid, (count, *drawer.core(tensor)))
+    return chosen
+
+
+def wide_units(drawer: Drawer, count: int) -> Units:
+    """Ordinary wide rows; one with its largest entry last, and for logits one masked at the front."""
+    main = drawer.scope.form.main
+    rows = drawer.ordinary(main, count)
+    if main.less == "max":
+        rows[0] = np.sort(rows[0] / 4, axis=-1)
+    if main.masked and count > 1:
+        rows[1, ..., : rows.shape[-1] * 3 // 4] = -np.inf
+    units = drawer.units(count, {main.name: rows})
+    if "target" in units.arrays and units.arrays["target"].shape == (count,) and "target" not in drawer.scope.pins:
+        if units.arrays["target"].dtype.kind == "i":
+            return units.updated({"target": np.array([units.width - 1, *units.arrays["target"][1:]])})
+    return units
+
+
+def non_finite_units(drawer: Drawer) -> Units:
+    parts = []
+    for tensor in (each for each in drawer.data if each.continuous):
+        for others in [{}] if tensor.core else _anchored(drawer, tensor)[:2]:
+            array = np.full((3, *drawer.core(tensor)), values.anchors(_domain(tensor))[0])
+            array.reshape(3, -1)[:, 0] = (np.nan, np.inf, -np.inf)
+            parts.append({tensor.name: array, **others})
+        if tensor.masked and tensor.core:
+            parts.append({tensor.name: np.full((1, *drawer.core(tensor)), -np.inf)})
+    units = drawer.join(parts)
+    return units.take(units.non_finite)
+
+
+def bulk_units(drawer: Drawer, count: int) -> Units:
+    main, dtype, rng = drawer.scope.form.main, drawer.scope.dtype, drawer.rng
+    if not main.core:
+        own = values.spread(_domain(main), dtype, rng, count)
+        origin = {main.less: drawer.ordinary(main, count) * rng.integers(0, 2, count)} if main.less else {}
+        return drawer.join([{main.name: own, **origin}])
+    rows = drawer.ordinary(main, count)
+    if math.isinf(_domain(main).high - _domain(main).low):
+        rows = rows * column(2.0 ** rng.integers(-8, 6, count), rows)
+    if main.less == "max":
+        rows = rows + column(rng.choice([0, 0, -10, 30], count), rows)
+    return drawer.join([{main.name: rows}])
+
+
+def tour_units(drawer: Drawer) -> Units:
+    """The few plain points that reports show side by side: the landmarks, 0 first, and then the tails."""
+    form, dtype = drawer.scope.form, drawer.scope.dtype
+    main, domain = form.main, _domain(form.main)
+    marks = values.within(domain, dtype, [0, *drawer.landmarks])
+    tails = values.within(domain, dtype, [-20, 20, 1, -100, 100, max(2.0**-60, dtype.tiny)])
+    tails = tails[~np.isin(tails, marks)]
+    if not main.core:
+        turns = _anchored(drawer, main)[: 1 if main.less else 2]
+        parts = [{main.name: np.array([mark]), **others} for mark in marks for others in turns]
+        units = drawer.join([*parts, *({main.name: tails, **others} for others in turns)])
+    else:
+        firsts = [*marks, *tails[:3], *([-np.inf] * main.masked)]
+        rows = np.full((len(firsts), math.prod(drawer.core(main))), values.anchors(domain)[0])
+        rows[:, -1] = firsts
+        rows = np.concatenate([rows, rows[:1] + min(1e8, dtype.max / 2)]) if main.less else rows
+        units = drawer.join([{main.name: rows.reshape(-1, *drawer.core(main))}])
+    return units

@@ -1,0 +1,59 @@
+"""The `compare` command."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from oracle.cli import options as flags
+from oracle.errors import OracleError
+
+
+def compare(
+    ops: Annotated[list[str] | None, Argument(metavar="OP...", help="Names from `list`, or FILE.py:NAME.")] = None,
+    every: Annotated[bool, Option("--all", help="Every op that the backends offer.")] = False,
+    backend: flags.Backends = None,
+    impl: flags.Impl = None,
+    framework: flags.Framework = None,
+    dtype: flags.Dtypes = None,
+    device: flags.Device = None,
+    strict: flags.Strict = False,
+    like: Annotated[str | None, Option("--like", metavar="BACKEND", help="Require that backend's conventions.")] = None,
+    seed: flags.Seed = 0,
+    pins: flags.Pins = None,
+    rename: flags.Renames = None,
+    limit: flags.Declared = None,
+    values_only: flags.ValuesOnly = False,
+    json: flags.Json = None,
+    verbose: flags.Verbose = False,
+    workers: flags.Workers = None,
+    timeout: flags.Timeout = 60,
+    memory: flags.Memory = None,
+) -> int:
+    """Check torch and jax, other backends or your own function."""
+    from oracle import api
+    from oracle.render.report import render
+    from oracle.workers import Isolation
+
+    flags.check_writable(json)
+    report = api.compare(
+        ops,
+        impl,
+        backend=backend,
+        dtype=dtype,
+        device=device,
+        strict=strict,
+        like=like,
+        seed=seed,
+        set=flags.assignments(pins),
+        framework=framework,
+        rename=flags.renamings(rename),
+        limits=flags.declared_limits(limit),
+        values_only=values_only,
+        all=every,
+        isolation=Isolation(workers, timeout, memory),
+    )
+    if json or any(result.points for result in report.results):
+        flags.emit(lambda: render(report, verbose=verbose), json, report.to_json)
+    if report.exit_code == 2:
+        raise OracleError(report.problem)
+    return report.exit_code

@@ -1,0 +1,54 @@
+"""The command line's entry point, and its exit codes."""
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+
+import typer
+
+from oracle.cli import compare, ops
+from oracle.errors import OracleError
+
+app = typer.Typer(
+    help="Check a loss or an activation against exact mathematics, in value and in gradient.",
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(compare.compare)
+app.command("eval")(ops.evaluate)
+app.command("list")(ops.list_ops)
+app.command()(ops.show)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """0: passed. 1: a failing finding. 2: the check could not be made."""
+    # As an exception, so that workers are stopped and no file is left half written.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # The BLAS threads that NumPy starts at import would only slow the start, and the fork of workers.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        words = list(sys.argv[1:] if arguments is None else arguments)
+        return int(app(words or ["--help"], "python -m oracle", standalone_mode=False) or 0)
+    except OracleError as error:
+        return _refuse(str(error))
+    except (typer.Abort, KeyboardInterrupt):
+        return 130
+    except Exception as error:
+        if hasattr(error, "format_message"):
+            return _refuse(f"{error.format_message().rstrip('.')}; see --help")
+        # Not 1, which would blame the implementation.
+        traceback.print_exc()
+        return _refuse("the oracle itself failed, and nothing was judged; please report the traceback above")
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _refuse(message: str) -> int:
+    from oracle.render.console import printable
+
+    print(f"error: {' '.join(printable(message).split())}", file=sys.stderr)
+    return 2

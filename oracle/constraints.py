@@ -1,0 +1,131 @@
+"""The named constraints that an op's spec puts on its arguments."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from oracle.domains import Classes, Integers, Interval
+from oracle.dtypes import Array
+from oracle.spec import Batching, Form, Option, Options, Scalar, Shape, Tensor, invoke
+from oracle.units import Units, flatten, split_shape
+
+
+@dataclass(frozen=True)
+class Violation:
+    #: Such as "target.shape", "weight.domain" or a rule's name.
+    constraint: str
+    message: str
+
+
+def option_violations(form: Form, options: Options) -> Iterator[Violation]:
+    bad = [name for name, value in options.items() if not allows(form.options[name], value)]
+    for name in bad:
+        yield Violation(f"{name}.domain", f"{name} must be {describe(form.options[name])}, not {options[name]!r}")
+    for rule in () if bad else form.rules:
+        if not invoke(rule.holds, options):
+            yield Violation(rule.name, f"the options must satisfy {rule.name}")
+
+
+def allows(option: Option, value: Scalar) -> bool:
+    if option.domain and isinstance(value, int | float):
+        return bool(option.domain.contains(np.asarray(float(value))))
+    if _any_integer(option):
+        return isinstance(value, int) and not isinstance(value, bool)
+    return value in option.values
+
+
+def describe(option: Option) -> str:
+    if option.domain:
+        return "a real number" if str(option.domain) == "real" else f"in {option.domain}"
+    return "an integer" if _any_integer(option) else " or ".join(map(repr, option.values))
+
+
+def _any_integer(option: Option) -> bool:
+    return type(option.default) is int and not option.closed
+
+
+def shape_violations(form: Form, tensors: Mapping[str, Any], options: Options) -> Iterator[Violation]:
+    """Ranks, shapes and whether each tensor holds integers. The tensors may be traced."""
+    batch: Shape | None = None
+    sizes: dict[str, int] = {}
+    for name in sorted(tensors, key=lambda name: name != form.main.name):
+        tensor, shape = form.tensors[name], tuple(tensors[name].shape)
+        if tensor.real == (np.dtype(tensors[name].dtype).kind in "iub"):
+            yield Violation(f"{name}.dtype", f"{name} must hold {'floats' if tensor.real else 'integers'}")
+        rank, axes = len(shape) - len(tensor.core), tensor.core_axes(len(shape), options)
+        fits = rank >= 0 and all(-len(shape) <= axis < len(shape) for axis in axes)
+        if not fits or (batch is None and not _rank_allowed(form, rank)):
+            kind = "rank" if batch is None else "shape"
+            yield Violation(f"{name}.{kind}", f"{name} must be {layout(form, tensor)}, not of shape {shape}")
+            if batch is None:
+                return
+            continue
+        own, core = split_shape(tensor, shape, options)
+        if batch is None:
+            batch = own
+            if 0 in core or (0 in batch and not form.empty) or _odd_width(form, core):
+                yield Violation(f"{name}.size", f"{name} cannot have the shape {shape}")
+                return
+        wanted = tuple(sizes.setdefault(letter, size) for letter, size in zip(tensor.core, core, strict=True))
+        whole = () if form.shared(tensor, options) else batch
+        broadcasts = tensor.batching is Batching.BROADCAST
+        if core != wanted or not (_broadcasts(own, whole) if broadcasts else own == whole):
+            verb = "broadcast to" if broadcasts else "have"
+            yield Violation(f"{name}.shape", f"{name} must {verb} the shape {whole + wanted}, not {shape}")
+
+
+def _rank_allowed(form: Form, rank: int) -> bool:
+    return rank in form.ranks or (rank > 0 and form.ranks.stop >= Form.ranks.stop)
+
+
+def _odd_width(form: Form, core: Shape) -> bool:
+    return bool(core and form.output) and form.core_sizes(core[-1])[form.main.core[-1]] != core[-1]
+
+
+def _broadcasts(shape: Shape, to: Shape) -> bool:
+    return len(shape) <= len(to) and all(a in (1, b) for a, b in zip(shape[::-1], to[::-1], strict=False))
+
+
+def layout(form: Form, tensor: Tensor) -> str:
+    """Its axes, in words."""
+    core = f"core ({', '.join(tensor.core)})" if tensor.core else ""
+    if tensor.batching is Batching.SHARED:
+        return core or "a scalar"
+    if tensor is not form.main:
+        batch = "broadcasts to the batch" if tensor.batching is Batching.BROADCAST else "the batch"
+    elif form.ranks.stop >= Form.ranks.stop:
+        batch = f"{form.ranks.start} or more batch axes" if form.ranks.start else "any batch"
+    else:
+        batch = f"{' or '.join(map(str, form.ranks))} batch axes"
+    return f"{batch} with {core}" if core else batch
+
+
+def domain_violations(form: Form, tensors: Mapping[str, Array], options: Options) -> Iterator[Violation]:
+    """For tensors of valid shapes. NaN and infinite inputs are conventions, not violations."""
+    batch, _ = split_shape(form.main, tensors[form.main.name].shape, options)
+    flat = {name: flatten(form.tensors[name], array, batch, options) for name, array in tensors.items()}
+    sizes = Units(form, flat, options).sizes
+    for name, array in flat.items():
+        match domain := form.tensors[name].domain:
+            case Interval():
+                values = array.astype(float)
+                valid = domain.contains(values) | ~np.isfinite(values)
+            case Classes():
+                valid = (array >= 0) & (array < sizes[domain.of])
+            case Integers():
+                valid = invoke(domain.valid, {**options, **sizes, **flat})
+        if name == "target" and options.get("ignore_index") is not None:
+            valid = valid | (array == options["ignore_index"])
+        if not np.all(valid):
+            yield Violation(f"{name}.domain", f"{name} must be {'in ' * isinstance(domain, Interval)}{domain}")
+
+
+def violations(form: Form, tensors: Mapping[str, Array], options: Options) -> list[Violation]:
+    """Every constraint that a call breaks. Domains are looked at only once the options and shapes are valid."""
+    return (
+        list(option_violations(form, options))
+        or list(shape_violations(form, tensors, options))
+        or list(domain_violations(form, tensors, options))
+    )

@@ -1,0 +1,47 @@
+"""The numbers and functions that definitions are written in. The names are mpmath's."""
+
+from oracle.exact.functions import (
+    cosh,
+    erf,
+    erfc,
+    exp,
+    expm1,
+    fsum,
+    log,
+    log1p,
+    log_softmax,
+    logsumexp,
+    maximum,
+    minimum,
+    norm,
+    pi,
+    sigmoid,
+    sinh,
+    sqrt,
+    tanh,
+)
+from oracle.exact.number import Real, gradient, stack
+
+__all__ = [
+    "Real",
+    "cosh",
+    "erf",
+    "erfc",
+    "exp",
+    "expm1",
+    "fsum",
+    "gradient",
+    "log",
+    "log1p",
+    "log_softmax",
+    "logsumexp",
+    "maximum",
+    "minimum",
+    "norm",
+    "pi",
+    "sigmoid",
+    "sinh",
+    "sqrt",
+    "stack",
+    "tanh",
+]

@@ -1,0 +1,83 @@
+"""Elementary functions of `Real`s, each with its derivative, and the textbook compounds that ops share."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from oracle.exact.number import Operand, Real, real, select
+from oracle.exact.run import current
+
+
+def pi() -> Real:
+    return Real(np.array([current.get().arithmetic.pi()]))
+
+
+def exp(x: Operand) -> Real:
+    return real(x).map("exp", lambda g, out: g * out)
+
+
+def log(x: Operand) -> Real:
+    return real(x).log()
+
+
+def erfc(x: Operand) -> Real:
+    at = real(x)
+    return at.map("erfc", lambda g, _: g * exp(-(at**2)) * (-2 / sqrt(pi())))
+
+
+def erf(x: Operand) -> Real:
+    return 1 - erfc(x)
+
+
+def sqrt(x: Operand) -> Real:
+    return real(x) ** 0.5
+
+
+def log1p(x: Operand) -> Real:
+    return log(1 + real(x))
+
+
+def expm1(x: Operand) -> Real:
+    return exp(x) - 1
+
+
+def sinh(x: Operand) -> Real:
+    return (exp(x) - exp(-x)) / 2
+
+
+def cosh(x: Operand) -> Real:
+    return (exp(x) + exp(-x)) / 2
+
+
+def tanh(x: Operand) -> Real:
+    return real(x).map("tanh", lambda g, out: g * (1 - out**2))
+
+
+def sigmoid(x: Operand) -> Real:
+    return 1 / (1 + exp(-x))
+
+
+def maximum(a: Operand, b: Operand) -> Real:
+    """Element by element. A tie goes to `b`."""
+    return select(real(a).sign(b) > 0, a, b)
+
+
+def minimum(a: Operand, b: Operand) -> Real:
+    """Element by element. A tie goes to `b`."""
+    return select(real(a).sign(b) < 0, a, b)
+
+
+def fsum(terms: Real | Iterable[Operand]) -> Real:
+    return terms.sum() if isinstance(terms, Real) else sum(terms, real(0))
+
+
+def logsumexp(x: Real) -> Real:
+    return log(fsum(exp(x)))
+
+
+def log_softmax(x: Real) -> Real:
+    return x - logsumexp(x)
+
+
+def norm(x: Real) -> Real:
+    return sqrt(fsum(x**2))

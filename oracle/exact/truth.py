@@ -1,0 +1,187 @@
+"""Exact results, their sensitivity to the inputs, and what mathematics leaves open at kinks and jumps."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from oracle.domains import Interval
+from oracle.dtypes import Array, DType
+from oracle.exact.arithmetic import balls, lift
+from oracle.exact.evaluate import LADDER, Points, by_integers, settle
+from oracle.probe import VALUE, Kind, Probe
+from oracle.truth import ANY_FINITE, ANYTHING, Truth, nudges, patterns
+from oracle.units import Units, column, per_unit
+
+#: The relative step of a sensitivity: below one float64 ULP, so that it crosses no threshold it is not on.
+_NUDGE = 2.0**-60
+#: The step to one side of a tie, and the difference between sides that is more than that step can explain.
+_ASIDE, _APART = 2.0**-256, 2.0**-128
+
+
+def exact_truth(units: Units, probes: Sequence[Probe], dtype: DType) -> Truth:
+    """`probes` holds the value, and the gradient of each argument that it holds a second derivative of."""
+    with np.errstate(all="ignore"):
+        truth = _reading(units, probes, dtype)
+        for index, other in _other_readings(units, dtype):
+            alternative = _reading(other, probes, dtype)
+            for probe in probes:
+                value, slack, shift, reach = alternative[probe]
+                # An identical reading adds nothing, and must not make a smooth point look open.
+                spare = np.where(value == truth[probe].value[index], 0, 4 * slack) + reach
+                truth[probe].admit(value + shift - spare, value + shift + spare, index)
+    return truth
+
+
+def _other_readings(units: Units, dtype: DType) -> Iterator[tuple[Array, Units]]:
+    """The other defensible ways to read the arguments: options rounded to the dtype, subnormals flushed."""
+    rounded = {
+        name: float(dtype.round(value)) if units.form.options[name].domain and value is not None else value
+        for name, value in units.options.items()
+    }
+    if rounded != units.options:
+        yield np.arange(len(units)), replace(units, options=rounded)
+    small = {name: (array != 0) & (np.abs(array) < dtype.tiny) for name, array in units.reals.items()}
+    index = np.flatnonzero(np.any([per_unit(mask, np.logical_or, False) for mask in small.values()], axis=0))
+    if len(index):
+        flushed = {name: np.where(mask, 0, units.arrays[name]) for name, mask in small.items()}
+        yield index, units.updated(flushed).take(index)
+
+
+def _reading(units: Units, probes: Sequence[Probe], dtype: DType) -> Truth:
+    truth = Truth(units, probes)
+    has_nan = np.any([per_unit(np.isnan(array), np.logical_or, False) for array in units.reals.values()], axis=0)
+    truth.matrix[0][:, has_nan] = np.nan
+    numbers = np.flatnonzero(~has_nan)
+    for group in by_integers(units.take(numbers)) if len(numbers) else ():
+        truth.matrix[..., numbers[group]] = _group(units.take(numbers[group]), probes, dtype).matrix
+    _open_hard_labels(units, truth)
+    truth.matrix[1][:, units.non_finite] = 0
+    truth.matrix[3][:, units.non_finite] = ANYTHING
+    return truth
+
+
+def _group(units: Units, probes: Sequence[Probe], dtype: DType) -> Truth:
+    count, truth, wanted = len(units), Truth(units, probes), list(nudges(units))
+    with balls(LADDER[3]) as arithmetic:
+        centre = Points.of(units, arithmetic)
+        moves = [
+            {nudge.key: lift(arithmetic, np.moveaxis(step, 0, -1)) * _NUDGE} for nudge in wanted for step in nudge.steps
+        ]
+        points = _displaced(centre, [{}, *moves])
+    found = settle(points, probes, dtype)
+    tied, near = found.tied[:count] & ~units.non_finite, found.near[:count] & ~units.non_finite
+    for probe in probes:
+        known, results = truth[probe], found.results[probe]
+        grid = results.reshape(*results.shape[:-1], -1, count)
+        known.value[:] = np.moveaxis(grid[..., 0, :].astype(float), -1, 0)
+        known.value[found.undefined[:count]] = np.nan
+        with balls(LADDER[0]):
+            changes = ((grid[..., 1:, :] - grid[..., :1, :]) * (dtype.eps / _NUDGE)).astype(float)
+        changes = np.abs(np.moveaxis(changes, (-2, -1), (0, 1)))
+        usable = column(~(found.undefined | found.unsettled)[count:].reshape(-1, count), changes)
+        # A step across a kink or a jump says nothing about the local slope.
+        limit = 2.0**30 * dtype.eps * (1 + np.abs(known.value) + column(np.abs(units.position), known.value))
+        usable = usable & np.isfinite(changes) & ~(column(tied | near, known.value) & (changes > limit))
+        parts = np.split(np.where(usable, changes, 0), np.cumsum([len(nudge.steps) for nudge in wanted]))
+        for nudge, part in zip(wanted, parts, strict=False):
+            known.slack[:] += nudge.combine.reduce(part)
+        known.slack[(found.unsettled | found.undefined)[:count]] = np.nan
+    if tied.any():
+        _look_from_each_side(units.take(tied), centre.take(np.flatnonzero(tied)), np.flatnonzero(tied), truth, dtype)
+    for lean in (-1, 1) if near.any() else ():
+        leaning = settle(centre.take(np.flatnonzero(near)), probes, dtype, lean)
+        for probe in probes:
+            other = leaning.floats(probe)
+            other = np.where(np.isnan(other), truth[probe].value[near], other)
+            truth[probe].admit(other, other, near)
+    _open_second_derivatives(truth)
+    return truth
+
+
+def _displaced(centre: Points, moves: Sequence[dict[str, Array]]) -> Points:
+    """One copy of all the points for each move."""
+    reals = {
+        key: np.concatenate([array + move[key] if key in move else array for move in moves], axis=-1)
+        for key, array in centre.reals.items()
+    }
+    return replace(centre, reals=reals)
+
+
+def _look_from_each_side(units: Units, centre: Points, index: Array, truth: Truth, dtype: DType) -> None:
+    """Replace the derivatives at ties by their one-sided limits, which tell a true kink from a false one."""
+    names = [name for name in units.form.differentiable if name in units.arrays]
+    rng = np.random.default_rng(0)
+    with balls(LADDER[3]) as arithmetic:
+        steps, drift = {}, {}
+        for name in names:
+            array = np.moveaxis(units.arrays[name], 0, -1)
+            steps[name] = lift(arithmetic, np.where(array == 0, 1, np.minimum(np.abs(array), 1))) * _ASIDE
+            # A far smaller move of everything else breaks the ties that the step itself leaves standing.
+            drift[name] = steps[name] * (rng.uniform(1, 2, (*array.shape[:-1], 1)) * 2.0**-64)
+        moves = [
+            {**drift, name: drift[name] + steps[name] * (sign * pattern[..., None])}
+            for name in names
+            for pattern in patterns(steps[name].shape[:-1])
+            for sign in (-1, 1)
+        ]
+        points = _displaced(centre, moves)
+    sides = settle(points, truth.probes, dtype, start=LADDER[1])
+    # An option of 0 collapses a piece of the formula to one point, whose slope is as defensible as its sides'.
+    degenerate = any(units.form.options[name].domain and value == 0 for name, value in units.options.items())
+    jumps = np.zeros(len(units), bool)
+    # A pole at the end of the domain, such as log 0 under a clamp: the slope there says nothing about the slope one
+    # ULP inside, so libraries pick any. NaN and inf are still wrong.
+    at_end = sides.undefined.reshape(len(moves), len(units)).any(axis=0)
+    for probe in truth.probes:
+        known = truth[probe]
+        at = known.value[index]
+        seen = sides.floats(probe).reshape(len(moves), *at.shape)
+        low, high = np.fmin.reduce(seen), np.fmax.reduce(seen)
+        low, high = (np.where(np.isnan(end) | _together(end, at), at, end) for end in (low, high))
+        low, high = (np.where((end != at) & (np.abs(end) < _APART), 0, end) for end in (low, high))
+        if probe == VALUE:
+            jumps = per_unit((low != at) | (high != at), np.logical_or, False)
+            continue
+        if degenerate:
+            low, high = np.minimum(low, at), np.maximum(high, at)
+        unbounded = column(jumps, at) | ~np.isfinite(at) | ~np.isfinite(high - low)
+        known.value[index] = np.where(unbounded, at, low / 2 + high / 2)
+        known.reach[index] = np.where(unbounded, ANYTHING, np.where(_together(low, high), 0, (high - low) / 2))
+        known.reach[index[at_end]] = np.maximum(known.reach[index[at_end]], ANY_FINITE)
+
+
+def _together(a: Array, b: Array) -> Array:
+    return np.asarray((a == b) | (np.abs(a - b) <= _APART + 2.0**-50 * np.minimum(np.abs(a), np.abs(b))))
+
+
+def _open_second_derivatives(truth: Truth) -> None:
+    """At a kink they are anything; where only the curvature jumps, anything finite."""
+    kinked = np.zeros(truth.matrix.shape[-1], bool)
+    for probe in truth.probes:
+        reach = truth[probe].reach
+        if probe.kind is Kind.GRAD:
+            kinked |= per_unit((reach > 0) & (reach != ANY_FINITE), np.logical_or, False)
+        elif probe.kind is Kind.HESS:
+            reach[(reach > 0) & (reach < ANY_FINITE)] = ANY_FINITE
+            reach[kinked] = ANYTHING
+    # Each element may take any of its slopes, and a forward derivative adds them up.
+    for probe in truth.probes:
+        if probe.kind is Kind.JVP and Probe(Kind.GRAD, probe.arg) in truth.probes:
+            slopes, reach = truth[Probe(Kind.GRAD, probe.arg)].reach, truth[probe].reach
+            if slopes.ndim > 1:
+                reach[:] = np.maximum(reach, column(2 * per_unit(slopes, np.add, 0), reach))
+
+
+def _open_hard_labels(units: Units, truth: Truth) -> None:
+    """A hard label is the end of its domain, so the slope by it may stop there, as that of a clamp may."""
+    for probe in truth.probes:
+        domain = units.form.tensors[probe.arg].domain if probe.arg else None
+        if isinstance(domain, Interval) and domain.hard:
+            known, hard = truth[probe], np.isin(units.arrays[probe.arg], domain.hard)
+            if probe.kind is Kind.GRAD:
+                end = np.where(hard, 0, known.value)
+                known.admit(end, end)
+            else:
+                rows = per_unit(hard, np.logical_or, False)
+                known.reach[rows] = np.maximum(known.reach[rows], ANY_FINITE)

@@ -1,0 +1,183 @@
+"""Make a case's call, and grade each of its results."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from oracle.case import Case, Manner
+from oracle.cases.scope import Scope
+from oracle.dtypes import Array
+from oracle.expected import Expectations, arrange
+from oracle.judge.calls import call
+from oracle.judge.outcome import Numbers, Outcome
+from oracle.judge.signs import Sign
+from oracle.observation import Adapter, Failure, Observation, Reading, Why
+from oracle.probe import VALUE, Kind, Probe
+from oracle.units import COTANGENT, per_unit
+from oracle.verdict import CONVENTION, IMPRECISE, WRONG
+
+#: Tensor lengths that take a kernel's scalar tail, and its vector body.
+SHORT, LONG = 3, 64
+
+
+class Examiner:
+    def __init__(self, adapter: Adapter, scope: Scope, like: Adapter | None = None) -> None:
+        self.adapter, self.scope, self.like = adapter, scope, like
+        self._last: Expectations | None = None
+
+    def expectations(self, case: Case) -> Expectations:
+        """Calls that differ only in their manner come one after another, and share theirs."""
+        last = self._last
+        if not (last and last.case.arrays is case.arrays and last.case.options == case.options):
+            last = None
+        if last is None or last.case.piece != case.piece or not set(case.kinds) <= set(last.case.kinds):
+            last = self._last = Expectations(case)
+        return last
+
+    def examine(self, case: Case, probes: Sequence[Probe]) -> dict[Probe, Outcome]:
+        observation = call(self.adapter, case, probes)
+        outcomes = {probe: self._outcome(case, probe, result) for probe, result in observation.results.items()}
+        first = next(iter(outcomes.values()), None)
+        if first and observation.changed and not self.scope.limits.overwrites:
+            first.defects[Sign.MUTATION] = f"changed {', '.join(observation.changed)}"
+        if case.manner is Manner.REPEATED:
+            _compare_repeats(outcomes, observation, call(self.adapter, case, probes))
+        if self.like is not None and self._like_covers(case):
+            self._hold_against_like(outcomes, call(self.like, case, probes))
+        return {probe: outcome for probe, outcome in outcomes.items() if probe in probes or outcome.defects}
+
+    def _outcome(self, case: Case, probe: Probe, result: Reading | Failure) -> Outcome:
+        outcome = Outcome(case, probe)
+        if isinstance(result, Failure):
+            if result.why is Why.ABSENT and not np.nan_to_num(self._sure(case, probe)).any():
+                # No path to the argument is a derivative of 0, which is what it should be.
+                return self._outcome(case, probe, Reading(np.zeros(case.shape(probe)), _dtypes(case, probe)[0]))
+            outcome.failure = result
+            if sign := _blame(case, probe, result):
+                outcome.defects[sign] = result.message
+        elif result.values.shape != case.shape(probe):
+            outcome.defects[Sign.SHAPE] = f"shape {result.values.shape}, not {case.shape(probe)}"
+        else:
+            if result.dtype not in _dtypes(case, probe):
+                outcome.defects[Sign.DTYPE] = f"{result.dtype}, not {case.dtype}"
+            outcome.numbers = self._grade(case, probe, arrange(case, probe, result.values))
+        return outcome
+
+    def _sure(self, case: Case, probe: Probe) -> Array:
+        expected = self.expectations(case)[probe]
+        return np.where((expected.reach > 0) | (np.abs(expected.exact) <= expected.tight), 0, expected.exact)
+
+    def _grade(self, case: Case, probe: Probe, observed: Array) -> Numbers:
+        """Where the JAX reference objects, ask exact arithmetic, until it has borne the reference out."""
+        expectations = self.expectations(case)
+        solution = expectations.solution
+        numbers = Numbers.graded(observed, expectations[probe], case)
+        for rank in (WRONG, IMPRECISE) if solution.screened.any() else ():
+            chunk = 32
+            while True:
+                accused = np.broadcast_to(numbers.worst == rank, solution.place.shape)
+                if rank == WRONG:
+                    accused = accused | per_unit(np.isnan(numbers.expected.exact), np.logical_or, False)
+                suspects = solution.place[accused & solution.screened[solution.place]][:chunk]
+                if not len(suspects):
+                    break
+                solution.make_exact(np.unique(suspects))
+                numbers = Numbers.graded(observed, expectations[probe], case)
+                asked = np.isin(solution.place, suspects)
+                if np.broadcast_to(numbers.worst == rank, asked.shape)[asked].all():
+                    break
+                chunk *= 4
+        return numbers
+
+    def _like_covers(self, case: Case) -> bool:
+        assert self.like is not None
+        offer = self.like.offer
+        pinned = all(case.options.get(name, value) == value for name, value in offer.pins.items())
+        return pinned and case.settings <= offer.accepts | set(offer.pins) and self.like.supports(case)
+
+    def _hold_against_like(self, outcomes: dict[Probe, Outcome], theirs: Observation) -> None:
+        assert self.like is not None
+        for probe, outcome in outcomes.items():
+            if (result := theirs.results.get(probe)) is None:
+                continue
+            case, ours, other = outcome.case, outcome.numbers, self._outcome(outcome.case, probe, result)
+            outcome.shared_defects = frozenset(outcome.defects) & frozenset(other.defects)
+            if ours is None or other.numbers is None:
+                continue
+            # Two results that are each within a few roundings of one number can be twice that apart.
+            outcome.other, same = other.numbers.observed, ours.same_as(other.numbers.observed, margin=2)
+            outcome.shared = per_unit(same | (ours.grades <= CONVENTION), np.logical_and, True)
+            defensible = np.maximum(ours.grades, other.numbers.grades) == CONVENTION
+            with np.errstate(all="ignore"):
+                near = np.abs(ours.observed - outcome.other) <= ours.expected.loose
+            unlike = per_unit(defensible & ~same & ~near, np.logical_or, False)
+            if unlike.any() and outcome.by_unit and len(case.units):
+                rows = np.flatnonzero(unlike)
+                first, place = case.units.take(rows).distinct()
+                unlike[rows] = ~self.wavers(self.like, case.with_units(case.units.take(rows[first])), [probe])[probe][
+                    0
+                ][place]
+            outcome.unlike = unlike
+
+    def spread_out(self, case: Case) -> tuple[Case, Case]:
+        """The case's units in short tensors, and in one long one."""
+        index = np.arange(len(case.units))
+        short = Case.of(case.units.take(np.repeat(index, SHORT)), case.dtype, kinds=case.kinds, piece=SHORT)
+        return short, Case.of(case.units.take(np.repeat(index, LONG)), case.dtype, kinds=case.kinds)
+
+    def wavers(self, adapter: Adapter, case: Case, probes: Sequence[Probe]) -> dict[Probe, tuple[Array, Array, Array]]:
+        """Which units get one result in a short tensor and another in a long one, and those two results."""
+        count = len(case.units)
+        found = dict.fromkeys(probes, (np.zeros(count, bool), np.zeros(count), np.zeros(count)))
+        if case.form.reduction(case.options) != "none" or case.form.ranks.stop == 1:
+            return found
+        short, long = self.spread_out(case)
+        if self.scope.excess(short.pieces()[0]) or self.scope.excess(long):
+            return found
+        results = [call(adapter, each, probes).results for each in (short, long)]
+        for probe in probes:
+            a, b = (each.get(probe) for each in results)
+            if not (isinstance(a, Reading) and isinstance(b, Reading) and long.separable(probe)):
+                continue
+            if (a.values.shape, b.values.shape) == (short.shape(probe), long.shape(probe)):
+                first, second = (
+                    arrange(short, probe, a.values)[::SHORT],
+                    arrange(long, probe, b.values)[::LONG],
+                )
+                expected = self.expectations(case)[probe]
+                numbers = Numbers.graded(first, replace(expected, tight=np.maximum(expected.loose, 0)), case)
+                differs = ~numbers.same_as(second) & (expected.reach > 0)
+                found[probe] = per_unit(differs, np.logical_or, False), first, second
+        return found
+
+
+def _dtypes(case: Case, probe: Probe) -> list[str]:
+    """With mixed inputs, libraries differ on whether the result is promoted."""
+    return list(dict.fromkeys([case.dtype, *(case.dtype_of(key) for key in (*case.units.reals, COTANGENT))]))
+
+
+def _blame(case: Case, probe: Probe, failure: Failure) -> Sign | None:
+    """None if the failure only shows that something is not offered."""
+    if failure.why is Why.CRASHED:
+        return Sign.CRASH
+    optional_manner = case.manner.mixed or case.manner in (Manner.VMAP, Manner.TRAINING)
+    if failure.why is Why.REFUSED or optional_manner or case.units.non_finite.any():
+        return None
+    if probe == VALUE:
+        return Sign.EXCEPTION
+    if probe != Probe(Kind.GRAD, case.form.main.name) or case.form.backward:
+        return None if failure.why is Why.ABSENT or failure.sounds_refused else Sign.EXCEPTION
+    if failure.why is Why.ABSENT:
+        # An empty result has nothing to differentiate.
+        return Sign.NO_GRADIENT if len(case.units) else None
+    return Sign.EXCEPTION
+
+
+def _compare_repeats(outcomes: dict[Probe, Outcome], first: Observation, second: Observation) -> None:
+    for probe, outcome in outcomes.items():
+        a, b = first.results[probe], second.results.get(probe)
+        if isinstance(a, Reading) and not (
+            isinstance(b, Reading) and np.array_equal(a.values, b.values, equal_nan=True)
+        ):
+            outcome.defects[Sign.UNREPEATABLE] = "a second call gave other bits"

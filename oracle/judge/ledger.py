@@ -1,0 +1,185 @@
+"""Tally outcomes into one result per quantity, with one finding per cause."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from oracle.case import Case
+from oracle.dtypes import Array
+from oracle.judge.examine import Examiner
+from oracle.judge.outcome import Flaw, Outcome
+from oracle.judge.shrink import Shrinker, simplest
+from oracle.judge.signs import Sign
+from oracle.judge.witness import features, write_up
+from oracle.ranges import inside, ranges_of
+from oracle.results import Finding, Result
+from oracle.units import per_unit
+from oracle.verdict import CONVENTION, GRADES, Verdict
+
+#: An error this many times its bound does not come and go with the last bit.
+_CLEAR = 2
+#: A quantity with this many causes is broken through and through, and more would only bury the first.
+_MOST_CAUSES = 8
+
+
+@dataclass
+class _Cause:
+    flaw: Flaw
+    finding: Finding
+    form: str
+    positions: list[Array] = field(default_factory=list)
+    clear: list[Array] = field(default_factory=list)
+    excess: float = 0.0
+
+    def add(self, positions: Array, excess: Array) -> None:
+        self.positions.append(positions)
+        self.clear.append(positions[excess >= _CLEAR])
+        self.excess = max(self.excess, float(excess.max(initial=0)))
+
+    def explains(self, outcome: Outcome, flaw: Flaw, positions: Array, excess: Array) -> Array:
+        """Which of the points can be put down to this cause without a closer look."""
+        related = flaw.resembles(self.flaw) and set(self.finding.needs) <= features(outcome.case)
+        if not related or outcome.case.form.label != self.form:
+            return np.zeros(len(positions), bool)
+        if flaw.sign is self.flaw.sign and (
+            flaw.verdict is not Verdict.WRONG or flaw.sign.at_landmark or not outcome.numbers
+        ):
+            return np.ones(len(positions), bool)
+        if flaw.sign.at_landmark and len(outcome.case.units) > 64:
+            return np.zeros(len(positions), bool)
+        known = ranges_of(np.concatenate(self.positions))
+        if not outcome.by_unit:
+            return np.full(1, inside(outcome.case.units.position, known).any() or not known)
+        return (
+            inside(positions, known)
+            | (excess < _CLEAR)
+            | (flaw.verdict is not Verdict.WRONG and not flaw.sign.at_landmark and not self.flaw.sign.at_landmark)
+        )
+
+    def written(self) -> Finding:
+        positions, clear = np.concatenate(self.positions), np.concatenate(self.clear)
+        return replace(
+            self.finding,
+            points=len(positions),
+            ranges=ranges_of(positions),
+            clear_ranges=ranges_of(clear),
+            clear_points=len(clear),
+            excess=self.excess,
+        )
+
+
+@dataclass
+class _Account:
+    counts: Array = field(default_factory=lambda: np.zeros(len(GRADES), int))
+    max_ulp: float = 0.0
+    unsettled: int = 0
+    causes: list[_Cause] = field(default_factory=list)
+    uncovered: dict[str, str] = field(default_factory=dict)
+
+
+class Ledger:
+    def __init__(self, like: str = "") -> None:
+        self._like = like
+        self._accounts: dict[str, _Account] = {}
+        self._counted: tuple[Case, Array] | None = None
+
+    def account(self, quantity: str) -> _Account:
+        return self._accounts.setdefault(quantity, _Account())
+
+    def leave_out(self, quantity: str, what: str, why: str) -> None:
+        self.account(quantity).uncovered.setdefault(what, why)
+
+    def note(self, quantity: str, flaw: Flaw, finding: Finding, positions: Array) -> None:
+        """A finding that needs no shrinking."""
+        causes = self.account(quantity).causes
+        if not any(cause.flaw == flaw for cause in causes):
+            causes.append(_Cause(flaw, finding, ""))
+            causes[-1].add(positions, np.zeros(len(positions)))
+
+    def record(self, examiner: Examiner, outcome: Outcome) -> None:
+        account = self.account(outcome.probe.quantity)
+        dismissed = [rows for flaw, rows in outcome.flaws() if not self._file(examiner, account, outcome, flaw, rows)]
+        if (numbers := outcome.numbers) is None:
+            account.counts[-1] += bool(outcome.defects)
+            return
+        worst, expected = numbers.worst.copy(), numbers.expected
+        for rows in dismissed:
+            worst[rows] = CONVENTION
+        unsettled = per_unit(np.isnan(expected.tight), np.logical_or, False)
+        rows = self._distinct(outcome.case) if outcome.by_unit else np.arange(1)
+        account.unsettled += int(unsettled[rows].sum())
+        account.counts += np.bincount(worst[rows][~unsettled[rows]], minlength=len(GRADES))
+        with np.errstate(all="ignore"):
+            ulps = numbers.error / outcome.case.dtype.ulp(np.nan_to_num(expected.exact))
+        account.max_ulp = max(account.max_ulp, float(ulps.max(initial=0, where=numbers.grades != CONVENTION)))
+
+    def _distinct(self, case: Case) -> Array:
+        """The first row of each distinct point."""
+        if self._counted is None or self._counted[0] is not case:
+            self._counted = case, replace(case.units, arrays=case.units.tensors).distinct()[0]
+        return self._counted[1]
+
+    def _file(self, examiner: Examiner, account: _Account, outcome: Outcome, flaw: Flaw, rows: Array) -> bool:
+        """Put the rows down to known causes, or to a new one. False if exact arithmetic clears them."""
+        positions, excess = _located(outcome, rows)
+        rows = rows if len(rows) else np.arange(1)
+        for cause in account.causes:
+            explained = cause.explains(outcome, flaw, positions, excess)
+            if explained.any():
+                cause.add(positions[explained], excess[explained])
+            rows, positions, excess = rows[~explained], positions[~explained], excess[~explained]
+            if not len(rows):
+                return True
+        related = [cause for cause in account.causes if cause.flaw.resembles(flaw)]
+        if related and len(account.causes) >= _MOST_CAUSES:
+            related[0].add(positions, excess)
+            return True
+        row = simplest(outcome, flaw, rows) if outcome.numbers else 0
+        if (witness := Shrinker(examiner, outcome, flaw, row).shrink()) is None:
+            return False
+        if not outcome.by_unit and len(witness.case.units) == 1:
+            seen = (each for each, _ in witness.flaws() if each.resembles(flaw) and not each.sign.at_landmark)
+            flaw = next(seen, flaw)
+        finding = write_up(examiner, witness, flaw, self._like)
+        key = (finding.verdict, finding.sign, finding.needs, finding.shared, outcome.case.form.label)
+        cause = next((each for each in account.causes if key == (*_key(each.finding), each.form)), None)
+        if cause is None:
+            account.causes.append(cause := _Cause(flaw, finding, outcome.case.form.label))
+        cause.add(positions, excess)
+        return True
+
+    def results(self, template: Result, strict: bool) -> Iterator[Result]:
+        for quantity, account in self._accounts.items():
+            findings = [replace(cause.written(), fails=_fails(cause.flaw, strict)) for cause in account.causes]
+            findings.sort(key=lambda finding: (-finding.verdict.rank, finding.extreme))
+            present = [GRADES[rank] for rank in np.flatnonzero(account.counts)] + [each.verdict for each in findings]
+            yield replace(
+                template,
+                quantity=quantity,
+                verdict=max(present, key=lambda verdict: verdict.rank, default=Verdict.UNCOVERED),
+                points=int(account.counts.sum()),
+                max_ulp=account.max_ulp,
+                findings=tuple(findings),
+                counts={str(grade): int(count) for grade, count in zip(GRADES, account.counts, strict=True)},
+                unsettled=account.unsettled,
+                uncovered=account.uncovered,
+            )
+
+
+def _key(finding: Finding) -> tuple[object, ...]:
+    return finding.verdict, finding.sign, finding.needs, finding.shared
+
+
+def _fails(flaw: Flaw, strict: bool) -> bool:
+    by_verdict = flaw.verdict is Verdict.WRONG or (strict and flaw.verdict is Verdict.IMPRECISE)
+    return not flaw.shared and (by_verdict or flaw.sign is Sign.UNLIKE)
+
+
+def _located(outcome: Outcome, rows: Array) -> tuple[Array, Array]:
+    """The position and the excess of each row. A flaw of the whole call has no position."""
+    if outcome.numbers is None or not len(rows):
+        return np.full(1, np.nan), np.full(1, np.inf)
+    excess = outcome.numbers.excess[rows]
+    positions = outcome.case.units.position[rows] if outcome.by_unit else np.full(1, np.nan)
+    return positions, np.where(excess == 0, np.inf, excess)

@@ -1,0 +1,135 @@
+"""One result of one call, graded."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from oracle.case import Case
+from oracle.dtypes import Array
+from oracle.judge.signs import SIGNS, Sign, Symptoms, read_signs
+from oracle.observation import Failure
+from oracle.probe import Probe
+from oracle.units import per_unit
+from oracle.verdict import CONVENTION, GRADES, IMPRECISE, WRONG, Expected, Verdict, grade
+
+
+@dataclass(frozen=True)
+class Flaw:
+    verdict: Verdict
+    sign: Sign
+    #: The `--like` backend has it too, with the same result.
+    shared: bool = False
+
+    def resembles(self, other: "Flaw") -> bool:
+        return (self.verdict, self.sign.family, self.shared) == (
+            other.verdict,
+            other.sign.family,
+            other.shared,
+        )
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """Arrays are (rows, ...), where a row is a unit or, if the result mixes the units, the whole call."""
+
+    observed: Array
+    expected: Expected
+    grades: Array
+
+    @classmethod
+    def graded(cls, observed: Array, expected: Expected, case: Case) -> "Numbers":
+        with np.errstate(all="ignore"):
+            return cls(observed, expected, grade(observed, expected, case.dtype).astype(np.int8))
+
+    @cached_property
+    def worst(self) -> Array:
+        return per_unit(self.grades, np.maximum, 0)
+
+    @cached_property
+    def error(self) -> Array:
+        """0 where the observed infinity or NaN is the right one, and inf where it is not."""
+        with np.errstate(all="ignore"):
+            error = np.abs(self.observed - self.expected.exact)
+        odd = ~np.isfinite(error)
+        error[odd] = np.where(self.grades[odd] > CONVENTION, np.inf, 0)
+        return np.asarray(error)
+
+    @cached_property
+    def excess(self) -> Array:
+        """For each row, its worst error as a multiple of the bound that it broke."""
+        bound = np.where(self.grades == WRONG, self.expected.loose, self.expected.tight)
+        with np.errstate(all="ignore"):
+            ratio = np.where(self.grades > CONVENTION, self.error / bound, 0)
+        return per_unit(np.nan_to_num(ratio, nan=np.inf, posinf=np.inf), np.maximum, 0)
+
+    def same_as(self, other: Array, margin: float = 1) -> Array:
+        """Where another implementation's result is the same, up to `margin` times the `accurate` bound."""
+        with np.errstate(all="ignore"):
+            close = np.abs(self.observed - other) <= margin * self.expected.tight
+        return np.asarray(close | (self.observed == other) | (np.isnan(self.observed) & np.isnan(other)))
+
+
+@dataclass
+class Outcome:
+    case: Case
+    probe: Probe
+    numbers: Numbers | None = None
+    failure: Failure | None = None
+    #: Faults of the call as a whole, each with what was seen.
+    defects: dict[Sign, str] = field(default_factory=dict)
+    #: The rows where the `--like` backend has the same fault, and those where it has another convention.
+    shared: Array | None = None
+    unlike: Array | None = None
+    shared_defects: frozenset[Sign] = frozenset()
+    #: What the `--like` backend returned, laid out like `numbers`.
+    other: Array | None = None
+
+    @property
+    def by_unit(self) -> bool:
+        return self.case.separable(self.probe)
+
+    def flaws(self) -> Iterator[tuple[Flaw, Array]]:
+        """Each kind of flaw, with the rows that have it."""
+        for sign in self.defects:
+            yield Flaw(Verdict.WRONG, sign, sign in self.shared_defects), np.arange(0)
+        if self.unlike is not None and self.unlike.any():
+            yield Flaw(Verdict.CONVENTION, Sign.UNLIKE), np.flatnonzero(self.unlike)
+        for rank in (WRONG, IMPRECISE):
+            if self.numbers is not None and (bad := self.numbers.worst == rank).any():
+                rows = np.flatnonzero(bad)
+                kinds = 2 * self._signs(rank, rows) + (0 if self.shared is None else self.shared[rows])
+                for kind in np.flatnonzero(np.bincount(kinds)):
+                    yield Flaw(GRADES[rank], SIGNS[kind // 2], bool(kind % 2)), rows[kinds == kind]
+
+    def _signs(self, rank: int, rows: Array) -> Array:
+        numbers, units = self.numbers, self.case.units
+        assert numbers is not None
+        # Points far from the bad ones only cost time, but a sample of good ones tells a local fault from a general one.
+        sample = np.union1d(rows, np.arange(min(len(numbers.worst), 2048))) if len(rows) < len(numbers.worst) else rows
+        bad = numbers.grades[sample] == rank
+
+        def anywhere(mask: Array) -> Array:
+            return per_unit(mask & bad, np.logical_or, False)
+
+        scale = numbers.expected.loose[sample] / (16 * self.case.dtype.eps)
+        symptoms = Symptoms(
+            non_finite=anywhere(~np.isfinite(numbers.observed[sample])),
+            imprecise=np.full(len(sample), rank == IMPRECISE),
+            slight=~anywhere(numbers.error[sample] > scale / 100),
+            kinked=anywhere(numbers.expected.reach[sample] > 0),
+        )
+        if not self.by_unit:
+            finite = Sign.CANCELLATION if rank == IMPRECISE else Sign.MISMATCH
+            odd = Sign.MASKED if units.masked.any() else Sign.NON_FINITE
+            return np.array([SIGNS.index(odd if symptoms.non_finite[0] else finite)])
+        # An imprecise point is weighed against accurate ones, and a wrong one against all that are not wrong.
+        signs = read_signs(
+            units.take(sample),
+            self.case.dtype,
+            self.probe.kind.order,
+            numbers.worst[sample] >= rank,
+            symptoms,
+        )
+        return np.asarray(signs[np.searchsorted(sample, rows)])

@@ -1,0 +1,287 @@
+"""Shrink a failing call to the fewest elements, the default options and the simplest numbers that still fail."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from oracle import guard
+from oracle.case import Case, Manner
+from oracle.constraints import violations
+from oracle.dtypes import Array
+from oracle.judge.calls import call
+from oracle.judge.examine import Examiner
+from oracle.judge.outcome import Flaw, Outcome
+from oracle.judge.signs import Sign, on_landmark
+from oracle.observation import Cost, Failure, Why
+from oracle.probe import VALUE, Kind
+from oracle.units import COTANGENT, Units, described, direction, per_unit
+
+#: How many calls of a new shape a witness may take.
+_BUDGET = {Cost.NOTHING: 80, Cost.JIT: 16, Cost.BUILD: 2}
+_COUNTS = (2, 3, 4, 8, 16, 17, 32, 33, 64, 65, 129, 257, 1025, 2049, 4097, 1 << 14, 1 << 16, 1 << 18)
+
+
+def complexity(values: Array) -> Array:
+    """Low for numbers that a person would write: few digits, and near 1."""
+    with np.errstate(all="ignore"):
+        size = np.abs(values)
+        decade = np.floor(np.log10(size))
+        lead = size / 10.0 ** np.maximum(decade, -307)
+        digits = sum(np.abs(np.round(lead, places) - lead) > 1e-7 for places in (0, 1, 2, 4))
+        score = 1 + 3 * digits + np.abs(np.log10(size)) + 0.1 * (values < 0)
+    return np.where(np.isfinite(score), score, np.where(values == 0, 0.1 * np.signbit(values), 2))
+
+
+def simplest(outcome: Outcome, flaw: Flaw, rows: Array) -> int:
+    """The row that makes the most telling witness: a gross failure, on simple numbers."""
+    if not outcome.by_unit or not len(rows):
+        return 0
+    rows = rows[:4096]
+    units = outcome.case.units.take(rows)
+    score = sum(
+        per_unit(complexity(array), np.add, 0)
+        for name, array in units.reals.items()
+        if not units.form.tensors[name].factor
+    )
+    if (numbers := outcome.numbers) is not None:
+        lost = per_unit(numbers.error[rows] >= np.abs(numbers.expected.exact[rows]) / 2, np.logical_or, False)
+        score = score + 50 * (numbers.excess[rows] < 2) + 4 * ~lost
+    if not flaw.sign.at_landmark:
+        score = score + 3 * on_landmark(units, outcome.case.dtype)
+    return int(rows[np.argmin(score)])
+
+
+class Shrinker:
+    def __init__(self, examiner: Examiner, outcome: Outcome, flaw: Flaw, row: int) -> None:
+        self._examiner, self._scope, self._flaw = examiner, examiner.scope, flaw
+        self._probe, self._origin, self._row = outcome.probe, outcome, row
+        self._budget = _BUDGET[examiner.adapter.cost]
+        self._shapes: set[object] = set()
+        kinds = (Kind.VALUE, Kind.GRAD, outcome.probe.kind) if outcome.probe != VALUE else (Kind.VALUE,)
+        self._kinds = outcome.case.kinds if flaw.sign is Sign.MUTATION else tuple(dict.fromkeys(kinds))
+        self.best = outcome
+        #: Whether the witness has been judged by exact arithmetic alone.
+        self.confirmed = not outcome.case.bulk
+
+    def shrink(self) -> Outcome | None:
+        """None if exact arithmetic does not bear the flaw out."""
+        if self._flaw.sign is Sign.CRASH:
+            return self._culprit()
+        case = self._origin.case
+        if self._origin.by_unit and self._origin.numbers is not None and len(case.units):
+            lone = case.with_units(case.units.take([self._row]))
+            # Most faults need nothing but their point, and this one call shows it.
+            if not self._try(self._plainest(lone)) and not self._try(lone):
+                self._first(self._copies(case, self._row))
+        if not self.confirmed:
+            return self._confirm_in_place()
+        for step in (self._manner, self._settings, self._fewer, self._settings, self._narrower, self._seeds):
+            while self._first(step(self.best.case)):
+                pass
+        self._simplify_numbers()
+        return self.best
+
+    def _culprit(self) -> Outcome:
+        """Each crash costs a new process and each pass costs nothing, so walk through blocks, then through units."""
+        if self.best.failure and guard.HANG in self.best.failure.message:
+            return self.best
+        for step in (256, 1):
+            case = self.best.case
+            if step < len(case.units) <= 1024 * step and len(case.batch) == 1:
+                starts = range(0, len(case.units), step)
+                blocks = (self._scope.fit(case.with_units(case.units.take(slice(i, i + step)))) for i in starts)
+                calls = ((block, call(self._examiner.adapter, block, case.probes)) for block in blocks if block)
+                for block, observation in calls:
+                    result = observation.results.get(VALUE)
+                    if isinstance(result, Failure) and result.why is Why.CRASHED:
+                        self.best = replace(self.best, case=block)
+                        break
+        return self.best
+
+    def _confirm_in_place(self) -> Outcome | None:
+        """A fault that needs its place in a large tensor: keep the tensor, and confirm that one unit."""
+        solution = self._examiner.expectations(self._origin.case).solution
+        solution.make_exact(solution.place[[self._row] if self._origin.by_unit else slice(None)])
+        again = self._examiner.examine(self._origin.case, [self._probe]).get(self._probe)
+        return again if again and self._shows(again) else None
+
+    def _shows(self, outcome: Outcome) -> bool:
+        return any(flaw.resembles(self._flaw) for flaw, _ in outcome.flaws())
+
+    def _try(self, candidate: Case) -> bool:
+        case = self._scope.fit(replace(candidate, kinds=self._kinds, bulk=False))
+        if (
+            case is None
+            or violations(case.form, case.tensors, case.options)
+            or not self._examiner.adapter.supports(case)
+        ):
+            return False
+        if self._probe not in case.probes or _identity(case) == _identity(self.best.case):
+            return False
+        shape = (
+            case.manner,
+            tuple(case.options.items()),
+            tuple((key, x.shape) for key, x in case.arrays.items()),
+        )
+        if shape not in self._shapes and len(self._shapes) >= self._budget:
+            return False
+        self._shapes.add(shape)
+        probes = case.probes if self._flaw.sign is Sign.MUTATION else [self._probe]
+        outcome = self._examiner.examine(case, probes).get(self._probe)
+        if outcome is None or not self._shows(outcome):
+            return False
+        self.best, self.confirmed = outcome, True
+        return True
+
+    def _first(self, candidates: Iterable[Case]) -> bool:
+        """Take the first candidate that fails and, once it is made to fit the limits, is no larger."""
+        before = self.best
+        for candidate in candidates:
+            if self._try(candidate):
+                if _size(self.best.case) < _size(before.case):
+                    return True
+                self.best = before
+        return False
+
+    def _plainest(self, case: Case) -> Case:
+        case = replace(case, manner=Manner.PLAIN)
+        for name in sorted(case.settings):
+            case = self._without(case, name)
+        return self._ones(case, [key for key in case.arrays if key not in case.tensors])
+
+    def _without(self, case: Case, name: str) -> Case:
+        if name not in self._scope.free or name == self._probe.arg:
+            return case
+        if name in case.tensors:
+            return replace(case, arrays={k: x for k, x in case.arrays.items() if k not in (name, direction(name))})
+        options = {**case.options, name: case.form.defaults[name]}
+        units = replace(case.units, options=options)
+        if name == "ignore_index":
+            target = units.arrays["target"]
+            units = units.updated({"target": np.where(target == case.options[name], options[name], target)})
+        elif name != "reduction" and case.form.main.axes is None:
+            return replace(case, options=options)
+        try:
+            return case.with_units(units, case.batch)
+        except np.exceptions.AxisError:
+            return case
+
+    def _ones(self, case: Case, keys: Iterable[str]) -> Case:
+        """Ones; or, in a row, where ones often cancel, the first basis vector."""
+        arrays = {}
+        for key in keys:
+            array = case.arrays[key]
+            basis = np.arange(array.size).reshape(array.shape) == 0
+            arrays[key] = basis.astype(float) if described(case.form, key).core else np.ones(array.shape)
+        return case.updated(arrays)
+
+    def _manner(self, case: Case) -> Iterator[Case]:
+        if case.manner is not Manner.PLAIN:
+            yield replace(case, manner=Manner.PLAIN)
+
+    def _settings(self, case: Case) -> Iterator[Case]:
+        for name in sorted(case.settings):
+            yield self._without(case, name)
+
+    def _seeds(self, case: Case) -> Iterator[Case]:
+        for key in case.arrays:
+            if key not in case.tensors:
+                yield self._ones(case, [key])
+
+    def _copies(self, case: Case, row: int) -> Iterator[Case]:
+        for count in (*(count for count in _COUNTS if count < len(case.units)), len(case.units)):
+            yield case.with_units(case.units.take(np.full(count, row)), _like_batch(case, count))
+
+    def _fewer(self, case: Case) -> Iterator[Case]:
+        count, units = len(case.units), case.units
+        if count > 1:
+            for row in range(min(count, 6)):
+                yield case.with_units(units.take([row]))
+        if len(case.batch) > 1:
+            yield case.with_units(units)
+        grid = np.arange(count).reshape(case.batch)
+        if count > 64:
+            yield from self._copies(case, 0)
+        for axis, size in enumerate(case.batch):
+            halves = [range((size + 1) // 2), range(size // 2, size)] if size > 1 else []
+            singles = [[i for i in range(size) if i != out] for out in range(size)] if 2 < size <= 6 else []
+            for kept in (*halves, *singles):
+                index = np.take(grid, list(kept), axis=axis)
+                yield case.with_units(units.take(index.ravel()), index.shape)
+
+    def _narrower(self, case: Case) -> Iterator[Case]:
+        width = case.units.width
+        if width > 1 and not case.form.sizes:
+            halves = [np.arange((width + 1) // 2), np.arange(width // 2, width)]
+            singles = [np.delete(np.arange(width), out) for out in range(width)] if 2 < width <= 8 else []
+            for kept in (*halves, *singles):
+                if len(kept) > 1:
+                    yield case.with_units(_with_classes(case, kept), case.batch)
+
+    def _simplify_numbers(self) -> None:
+        """Constant tensors if the witness is large; else each number in turn, staying on or off its landmark."""
+        for name in self.best.case.units.reals:
+            if name in self._scope.pins or getattr(self.best.case.form.tensors[name].domain, "simplex", False):
+                continue
+            array = self.best.case.arrays[name]
+            spots: list[Any] = [...] if array.size > 12 else list(np.ndindex(array.shape))
+            for spot in spots:
+                self._simplify(name, spot)
+
+    def _simplify(self, name: str, spot: Any) -> None:
+        case = self.best.case
+        now = np.ravel(case.arrays[name][spot])
+        rounded = case.dtype.round([float(f"{now[0]:.{digits}g}") for digits in (1, 2, 3)]).tolist()
+        factor = case.form.tensors[name].factor
+        if (now == rounded[0]).all() and not (factor and now[0] not in (0, 1, 2)):
+            return
+        marked = on_landmark(case.units, case.dtype).any()
+        for value in dict.fromkeys([*((1, 2) if factor else (0, 1, -1)), *rounded]):
+            if (now == value).all():
+                return
+            array = np.array(case.arrays[name])
+            array[spot] = value
+            candidate = case.updated({name: array})
+            # Moving onto a landmark, or off one, could swap this fault for another.
+            stays = not self._origin.by_unit or on_landmark(candidate.units, case.dtype).any() <= marked
+            if math.isfinite(value) and stays and self._try(candidate):
+                return
+
+
+def _like_batch(case: Case, count: int) -> tuple[int, ...]:
+    return (*(1,) * (len(case.batch) - 1), count) if case.batch else case.form.batch(count)
+
+
+def _with_classes(case: Case, kept: Array) -> Units:
+    """Only the classes at `kept`. A label of another class becomes the last."""
+    units, arrays, letter = case.units, {}, case.form.main.core[-1]
+    for key, array in units.arrays.items():
+        tensor = described(units.form, key)
+        for axis in (axis for axis, each in enumerate(tensor.core, 1) if each == letter):
+            array = np.take(array, kept, axis=axis)
+        if getattr(tensor.domain, "of", None) == letter:
+            moved = np.minimum(np.searchsorted(kept, array), len(kept) - 1)
+            array = np.where(array == units.options.get("ignore_index"), array, moved)
+        elif key in units.tensors and getattr(tensor.domain, "simplex", False):
+            # The dropped mass goes to the last class, as far as the dtype can hold it.
+            rest = np.clip(1 - array[..., :-1].sum(axis=-1, keepdims=True), 0, 1)
+            array = np.concatenate([array[..., :-1], case.dtype.round(rest)], axis=-1)
+        arrays[key] = array
+    return replace(units, arrays=arrays)
+
+
+def _identity(case: Case) -> object:
+    if case.piece or case.bulk:
+        return object()
+    return case.manner, dict(case.options), [(key, x.shape, x.tobytes()) for key, x in case.arrays.items()]
+
+
+def _size(case: Case) -> tuple[int, ...]:
+    """What shrinking lowers."""
+    seeds = [x for key, x in case.arrays.items() if key == COTANGENT or key not in case.tensors]
+    main = case.arrays[case.form.main.name]
+    odd = sum(not np.isin(x, (0, 1)).all() for x in seeds)
+    return case.manner is not Manner.PLAIN, main.size, len(case.settings), main.ndim, odd

@@ -1,0 +1,36 @@
+"""Record the results at an op's landmarks, for reports to show side by side."""
+
+from collections.abc import Iterator
+
+from oracle.judge.outcome import Outcome
+from oracle.literals import brief
+from oracle.probe import Kind
+from oracle.results import Result, Sight
+from oracle.verdict import GRADES
+
+
+def sights(outcome: Outcome, template: Result) -> Iterator[Sight]:
+    """Of the value and the derivatives by the main tensor. A row of results is shown by its last element."""
+    numbers, probe, units = outcome.numbers, outcome.probe, outcome.case.units
+    if numbers is None or not outcome.by_unit or probe.kind is Kind.JVP or probe.arg not in ("", units.form.main.name):
+        return
+    expected = numbers.expected
+    fields = (
+        expected.exact,
+        numbers.observed,
+        numbers.grades,
+        expected.reach,
+        expected.tight,
+        expected.loose,
+    )
+    columns = [field.reshape(len(units), -1)[:, -1].tolist() for field in fields]
+    labels = set()
+    for row, (exact, observed, grade, reach, tight, loose) in enumerate(zip(*columns, strict=True)):
+        shown = {name: x[row].tolist() for name, x in units.tensors.items() if not units.form.tensors[name].factor}
+        at = " ".join(f"{name}={brief(value, template.dtype)}" for name, value in shown.items())
+        if at not in labels:
+            labels.add(at)
+            # Below the dtype's range, the reference only promises 0.
+            exact = 0.0 if abs(exact) < template.dtype.tiny * 2.0**-60 else exact + 0.0
+            key = (template.op, template.backend, template.dtype, probe.quantity, at)
+            yield Sight(*key, exact, observed, GRADES[grade], reach > 0, loose if reach else 2 * tight)

@@ -1,0 +1,202 @@
+"""Take one implementation of one form through its whole plan, in one dtype."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from oracle.case import Case, Manner
+from oracle.cases.plan import FIRST_ORDER, Plan
+from oracle.dtypes import STANDARD
+from oracle.judge.examine import LONG, SHORT, Examiner
+from oracle.judge.ledger import Ledger
+from oracle.judge.outcome import Flaw, Outcome
+from oracle.judge.signs import Sign
+from oracle.judge.tour import sights
+from oracle.judge.witness import arguments, script
+from oracle.observation import Cost, Why
+from oracle.probe import VALUE, Kind, Probe, probes_of
+from oracle.results import Finding, Result, Sight
+from oracle.verdict import Verdict
+
+#: How often a packed case that raises is halved to reach the points that do not.
+_HALVINGS = 6
+
+
+class Trial:
+    def __init__(self, examiner: Examiner, ledger: Ledger, kinds: Sequence[Kind], *, secondary: bool = False) -> None:
+        """A `secondary` form of the op may be missing from an implementation altogether."""
+        self._examiner, self._ledger, self._secondary = examiner, ledger, secondary
+        self._scope, self._adapter, self._plan = examiner.scope, examiner.adapter, Plan(examiner.scope)
+        self._crashed = False
+        form = self._scope.form
+        given = {*form.required, *self._scope.free, *self._scope.always, *self._scope.pins}
+        self._every = probes_of(form, form.tensors)
+        self._offered = list(probes_of(form, given, kinds if self._adapter.differentiates else (Kind.VALUE,)))
+        for probe in self._every:
+            ledger.account(probe.quantity)
+            if probe not in self._offered:
+                why = f"takes no {probe.arg}" if probe.arg not in given else "only values are checked"
+                ledger.leave_out(probe.quantity, probe.quantity, why)
+
+    def run(self, template: Result, *, lead: bool) -> list[Sight]:
+        """The `lead` dtype gets every case. Where each shape costs a compilation, the others share them out."""
+        if not self.open():
+            return []
+        self._run_all(self._plan.numerics())
+        seen = self._tour(template)
+        plan, cost = self._plan, self._adapter.cost
+        turn = STANDARD.index(self._scope.dtype) if self._scope.dtype in STANDARD else 0
+        step = {Cost.NOTHING: 1, Cost.JIT: 1 if lead else 4, Cost.BUILD: 6 if lead else 24}[cost]
+        variety = itertools.chain(plan.options(), plan.combinations(), plan.structures())
+        self._run_all(itertools.islice(variety, turn % step, None, step))
+        self._run_all(plan.accumulations())
+        if lead or cost is Cost.NOTHING:
+            self._run_all(plan.manners())
+        else:
+            self._run_all(
+                case
+                for case in plan.manners()
+                if case.manner.mixed and cost is Cost.JIT and not case.settings - {"reduction"}
+            )
+        return seen
+
+    def open(self, case: Case | None = None) -> bool:
+        """Learn from an ordinary call what is offered. False if there is no point in going on."""
+        case = case or self._scope.fit(self._plan.plain())
+        if case is None:
+            self._leave_out_all(self._scope.form.label or "every case", "outside the declared limits")
+            return False
+        outcomes = self._examiner.examine(case, self._probes(case))
+        value = outcomes[VALUE]
+        if value.failure and value.failure.why is not Why.CRASHED and (self._secondary or value.failure.sounds_refused):
+            self._leave_out_all(self._scope.form.label if self._secondary else "this dtype", value.failure.message)
+            return False
+        if value.numbers is None:
+            self._ledger.record(self._examiner, value)
+            self._leave_out_all("every other case", "an ordinary call already fails")
+            return False
+        for probe, outcome in outcomes.items():
+            if probe in self._offered and (why := self._not_offered(outcome)):
+                if self._essential(probe) and outcome.failure:
+                    outcome.defects = outcome.defects or {Sign.NO_GRADIENT: outcome.failure.message}
+                    self._ledger.record(self._examiner, outcome)
+                # Without an argument's gradient, its other derivatives mean nothing.
+                for each in [
+                    each
+                    for each in self._offered
+                    if each == probe or (probe.kind is Kind.GRAD and probe.arg in (each.arg, each.along))
+                ]:
+                    self._offered.remove(each)
+                    self._ledger.leave_out(each.quantity, _named(each), why)
+        return True
+
+    def _essential(self, probe: Probe) -> bool:
+        return probe == Probe(Kind.GRAD, self._scope.form.main.name) and not self._scope.form.backward
+
+    def _not_offered(self, outcome: Outcome) -> str | None:
+        if outcome.failure:
+            return None if outcome.failure.why is Why.CRASHED else outcome.failure.message
+        numbers, probe = outcome.numbers, outcome.probe
+        stopped = probe.kind is Kind.GRAD and not self._essential(probe) and numbers and not numbers.observed.any()
+        if stopped and numbers and np.any(np.abs(numbers.expected.exact) > numbers.expected.tight):
+            return f"no gradient flows to {probe.arg}"
+        return None
+
+    def _leave_out_all(self, what: str, why: str) -> None:
+        for probe in self._every:
+            self._ledger.leave_out(probe.quantity, what, why)
+
+    def _probes(self, case: Case) -> list[Probe]:
+        return [probe for probe in case.probes if probe in self._offered]
+
+    def _run_all(self, cases: Iterable[Case]) -> None:
+        for case in cases:
+            self.judge(case)
+
+    def judge(self, planned: Case, halvings: int = _HALVINGS) -> dict[Probe, Outcome]:
+        if self._crashed or not self._adapter.supports(planned):
+            return {}
+        if limit := self._scope.excess(planned):
+            declared = getattr(self._scope.limits, limit)
+            shown = ", ".join(map(str, declared)) if isinstance(declared, tuple) else declared
+            self._leave_out_all(f"cases outside {limit}={shown}", "a declared limit")
+        case = self._scope.fit(planned)
+        if case is None or (not len(case.units) and len(planned.units)):
+            return {}
+        outcomes = self._examiner.examine(case, self._probes(case))
+        for probe, outcome in outcomes.items():
+            if outcome.failure and not outcome.defects:
+                self._ledger.leave_out(probe.quantity, _circumstance(case), outcome.failure.message)
+            self._ledger.record(self._examiner, outcome)
+        failure = outcomes[VALUE].failure
+        if failure and failure.why is Why.CRASHED:
+            self._crashed = True
+            self._leave_out_all("the remaining cases", "not run after a crash")
+        packed = case.manner is Manner.PLAIN and len(case.batch) == 1 and case.separable(VALUE) and len(case.units) > 1
+        if failure and not self._crashed and packed and halvings and self._depends_on_values(case):
+            # Rejected points tend to be neighbours, so sorted halves soon leave them behind.
+            order = np.argsort(np.abs(case.units.position), kind="stable")
+            for half in np.array_split(order, 2):
+                self.judge(self._plan.packed(case.units.take(half), kinds=case.kinds, bulk=case.bulk), halvings - 1)
+        return outcomes
+
+    def _depends_on_values(self, case: Case) -> bool:
+        """Whether the same call goes through on ordinary numbers."""
+        drawer = replace(
+            self._plan.drawer("ordinary", width=case.units.width), options=case.options, present=case.settings
+        )
+        ordinary = self._scope.fit(self._plan.packed(drawer.units(2)))
+        return ordinary is not None and self._examiner.examine(ordinary, [VALUE])[VALUE].failure is None
+
+    def _tour(self, template: Result) -> list[Sight]:
+        """The landmarks and the non-finite inputs: graded, recorded, and tried at two places in a tensor."""
+        units, seen = self._plan.tour(), []
+        for part in (units.take(~units.non_finite), units.take(units.non_finite)):
+            if not len(part):
+                continue
+            case = self._plan.packed(part)
+            for outcome in self.judge(case).values():
+                seen += sights(outcome, template)
+            if self._adapter.cost is Cost.NOTHING and case.piece is None and not self._crashed:
+                self._check_positions(replace(case, kinds=FIRST_ORDER))
+        return seen
+
+    def _check_positions(self, case: Case) -> None:
+        short, long = self._examiner.spread_out(case)
+        if self._scope.excess(long) or self._scope.excess(short.pieces()[0]):
+            return
+        if not case.units.non_finite.any():
+            self._run_all([short, long])
+        for probe, (differs, first, second) in self._examiner.wavers(self._adapter, case, self._probes(case)).items():
+            if differs.any():
+                row = int(np.argmax(differs))
+                self._ledger.note(
+                    probe.quantity,
+                    *self._position_finding(case, probe, row, first[row], second[row]),
+                    case.units.position[differs],
+                )
+
+    def _position_finding(
+        self, case: Case, probe: Probe, row: int, first: np.ndarray, second: np.ndarray
+    ) -> tuple[Flaw, Finding]:
+        calls = [case.with_units(case.units.take([row] * length)) for length in (SHORT, LONG)]
+        cause = f"{Sign.POSITION.text}: {first.tolist()} at length {SHORT}, {second.tolist()} at length {LONG}"
+        repro = "\n".join(script(self._examiner, each, probe, Sign.POSITION, None, 0) for each in calls)
+        args = arguments(calls[1], probe)
+        finding = Finding(Verdict.CONVENTION, cause, Sign.POSITION.value, (), args, None, second.tolist(), repro)
+        return Flaw(Verdict.CONVENTION, Sign.POSITION), finding
+
+
+def _named(probe: Probe) -> str:
+    mixed = probe.along not in ("", probe.arg)
+    return f"the mixed derivative by {probe.along} and {probe.arg}" if mixed else probe.quantity
+
+
+def _circumstance(case: Case) -> str:
+    if case.units.non_finite.any():
+        return "NaN and infinite inputs"
+    if case.manner is not Manner.PLAIN:
+        return "mixed dtypes" if case.manner.mixed else case.manner.value
+    return ", ".join(sorted(case.settings - {"reduction"})) or case.form.label or "some cases"

@@ -1,0 +1,48 @@
+"""Stable JAX building blocks whose first and second derivatives keep their tails too."""
+
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from oracle.lazy import jax, jnp
+
+if TYPE_CHECKING:
+    Floats: TypeAlias = jax.Array
+else:
+    Floats = Any
+
+
+def softplus(x: Floats) -> Floats:
+    # where(), not abs() and maximum(): their slopes at 0 do not add up, and this function is smooth there.
+    positive = x > 0
+    return jnp.where(positive, x, 0) + jnp.log1p(jnp.exp(jnp.where(positive, -x, x)))
+
+
+def sigmoid(x: Floats) -> Floats:
+    return jnp.exp(-softplus(-x))
+
+
+def split_logsumexp(x: Floats) -> tuple[Floats, Floats, Floats]:
+    """The maximum of each row, the row less its maximum, and the logsumexp of that."""
+    is_top = jnp.arange(x.shape[-1]) == jnp.argmax(x, axis=-1, keepdims=True)
+    top = jnp.where(is_top, x, 0).sum(axis=-1, keepdims=True)
+    shifted = jnp.where(is_top, 0, x - top)
+    # The top term is exactly 1; keeping it out of the sum keeps the others from rounding away.
+    return top, shifted, jnp.log1p(jnp.where(is_top, 0, jnp.exp(shifted)).sum(axis=-1, keepdims=True))
+
+
+def log_softmax(x: Floats) -> Floats:
+    _, shifted, rest = split_logsumexp(x)
+    return shifted - rest
+
+
+def times(weight: Floats | float, x: Floats) -> Floats:
+    """weight * x, with 0 * -inf = 0."""
+    return weight * jnp.where((weight == 0) & jnp.isinf(x), 0, x)
+
+
+def one_hot(target: Floats, like: Floats) -> Floats:
+    """A boolean mask of each row's class. A label out of range marks none."""
+    return jnp.arange(like.shape[-1]) == target[..., None]
+
+
+def pick(x: Floats, target: Floats) -> Floats:
+    return jnp.where(one_hot(target, x), x, 0).sum(axis=-1)

@@ -1,0 +1,168 @@
+"""The outcome of a comparison."""
+
+import contextlib
+import json
+import platform
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from oracle.literals import strict
+from oracle.results import Finding, Result, Sight
+from oracle.verdict import Verdict
+
+SCHEMA = 1
+_PACKAGES = ("loss-oracle", "torch", "jax", "optax", "paddlepaddle", "numpy", "mpmath", "python-flint")
+
+
+def environment(**settings: Any) -> dict[str, Any]:
+    found = {"python": platform.python_version(), "machine": f"{platform.system()} {platform.machine()}"}
+    for package in _PACKAGES:
+        with contextlib.suppress(PackageNotFoundError):
+            found[package] = version(package)
+    return found | settings
+
+
+def to_json(document: Mapping[str, Any]) -> str:
+    return json.dumps(strict({"schema": SCHEMA, **document}), indent=1, allow_nan=False) + "\n"
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    return max(verdicts, key=lambda verdict: verdict.rank, default=Verdict.UNCOVERED)
+
+
+@dataclass(frozen=True)
+class Cause:
+    """The findings of one op and backend that have one cause, across dtypes and quantities."""
+
+    #: The most telling one first.
+    members: tuple[tuple[Result, Finding], ...]
+
+    @property
+    def result(self) -> Result:
+        return self.members[0][0]
+
+    @property
+    def finding(self) -> Finding:
+        return self.members[0][1]
+
+    @property
+    def dtypes(self) -> list[str]:
+        return sorted({str(result.dtype) for result, _ in self.members}, key=lambda name: name.strip("b"))
+
+    @property
+    def quantities(self) -> list[str]:
+        return list(dict.fromkeys(result.quantity for result, _ in self.members))
+
+
+def _severity(member: tuple[Result, Finding]) -> tuple[Any, ...]:
+    """Failing first; then ordinary magnitudes, low orders and plain calls; float32 as the best-known dtype."""
+    result, finding = member
+    order = ("value", "grad", "jvp", "hess").index(result.quantity.partition(":")[0])
+    return (
+        not finding.fails,
+        -finding.verdict.rank,
+        finding.extreme,
+        len(finding.needs),
+        order,
+        result.dtype != "float32",
+    )
+
+
+@dataclass(frozen=True)
+class Report:
+    results: tuple[Result, ...]
+    sights: tuple[Sight, ...] = ()
+    environment: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Worst first."""
+        return [finding for _, finding in self._ranked()]
+
+    @property
+    def causes(self) -> list[Cause]:
+        """Worst first."""
+        groups: dict[object, list[tuple[Result, Finding]]] = {}
+        for result, finding in self._ranked():
+            # Without a sign that says more, only the options tell one fault from another.
+            needs = finding.needs if finding.sign in ("wrong-number", "exception", "non-finite") else ()
+            key = (result.op, result.backend, finding.verdict, finding.sign, finding.fails, needs)
+            groups.setdefault(key, []).append((result, finding))
+        return [Cause(tuple(members)) for members in groups.values()]
+
+    def _ranked(self) -> list[tuple[Result, Finding]]:
+        return sorted(((result, finding) for result in self.results for finding in result.findings), key=_severity)
+
+    @property
+    def verdict(self) -> Verdict:
+        return worst(result.verdict for result in self.results)
+
+    @property
+    def problem(self) -> str | None:
+        """Why the check could not be made, in one line."""
+        if not self.results:
+            return "nothing was checked; name an op that the backend offers"
+        for op in dict.fromkeys(result.op for result in self.results):
+            results = [result for result in self.results if result.op == op]
+            for part in (results, [result for result in results if result.backend == "impl"]):
+                if part and all(result.verdict is Verdict.UNCOVERED for result in part):
+                    reasons = "; ".join(dict.fromkeys(each.reason for each in part if each.quantity == "value"))
+                    return f"nothing of {op} was checked ({reasons}); choose another backend, dtype or option"
+        for result in self.results:
+            if result.unsettled:
+                return (
+                    f"{result.op}'s definition has no settled result at {result.unsettled} points; narrow its domains"
+                )
+        return None
+
+    @property
+    def exit_code(self) -> int:
+        """0: passed. 1: a failing finding. 2: the check could not be made."""
+        return 1 if any(finding.fails for finding in self.findings) else 2 if self.problem else 0
+
+    @property
+    def passed(self) -> bool:
+        return self.exit_code == 0
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def result(self, quantity: str = "value", **where: str) -> Result:
+        """The one result of the quantity that matches `op`, `backend` and `dtype`, as far as they are given."""
+        found = [
+            each
+            for each in self.results
+            if all(getattr(each, k) == v for k, v in (where | {"quantity": quantity}).items())
+        ]
+        if len(found) != 1:
+            raise LookupError(f"{len(found)} results match; name an op, a backend and a dtype that were compared")
+        return found[0]
+
+    def disagreements(self) -> Iterator[list[Sight]]:
+        """The landmarks at which backends differ from each other, each with every backend's result."""
+        groups: dict[object, list[Sight]] = {}
+        for sight in self.sights:
+            groups.setdefault((sight.op, sight.dtype, sight.quantity, sight.at), []).append(sight)
+        return (group for group in groups.values() if any(group[0].differs(other.observed) for other in group[1:]))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "schema": SCHEMA,
+            "environment": dict(self.environment),
+            "passed": self.passed,
+            "results": [{**asdict(result), "reason": result.reason} for result in self.results],
+            "landmarks": [vars(sight) for sight in self.sights],
+        }
+
+    def to_json(self) -> str:
+        return to_json(self.to_dict())
+
+    def __str__(self) -> str:
+        from oracle.render.console import as_text
+        from oracle.render.report import render
+
+        return as_text(render(self))
+
+    __repr__ = __str__

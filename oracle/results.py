@@ -1,0 +1,92 @@
+"""The records that a run produces."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from oracle.dtypes import DType
+from oracle.ranges import Ranges
+from oracle.verdict import Verdict
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause, with its smallest witness."""
+
+    verdict: Verdict
+    #: In plain words.
+    cause: str
+    #: The cause's stable name.
+    sign: str
+    #: The options, tensors and manner of calling that the witness cannot do without.
+    needs: tuple[str, ...]
+    #: The witness: the op's arguments, and the cotangent and direction where they are not ones.
+    args: Mapping[str, Any]
+    exact: Any
+    #: Numbers, or words where there were none.
+    observed: Any
+    repro: str
+    #: How many points have this cause.
+    points: int = 1
+    #: Where they lie, by the natural variable of the op's first tensor; and where the error is at least twice
+    #: its bound, which no last-bit difference between machines can change.
+    ranges: Ranges = ()
+    clear_ranges: Ranges = ()
+    clear_points: int = 0
+    #: The largest error, as a multiple of its bound.
+    excess: float = 0.0
+    #: The witness needs magnitudes near the ends of the dtype's range.
+    extreme: bool = False
+    #: The `--like` backend has it too.
+    shared: bool = False
+    fails: bool = False
+
+
+@dataclass(frozen=True)
+class Result:
+    """The verdict on one quantity of one op, on one backend, in one dtype."""
+
+    op: str
+    backend: str
+    dtype: DType
+    quantity: str
+    verdict: Verdict
+    points: int = 0
+    #: The largest error outside conventions.
+    max_ulp: float = 0.0
+    findings: tuple[Finding, ...] = ()
+    #: The number of points of each grade.
+    counts: Mapping[str, int] = field(default_factory=dict)
+    #: Points whose exact result could not be found. They are never passed.
+    unsettled: int = 0
+    #: What was not checked, and why.
+    uncovered: Mapping[str, str] = field(default_factory=dict)
+    runs_on: str = "cpu"
+
+    @property
+    def reason(self) -> str:
+        """Why the verdict is `uncovered`."""
+        return "; ".join(dict.fromkeys(self.uncovered.values())) if self.verdict is Verdict.UNCOVERED else ""
+
+
+@dataclass(frozen=True)
+class Sight:
+    """One result at one of the op's landmarks, tails or non-finite inputs."""
+
+    op: str
+    backend: str
+    dtype: DType
+    quantity: str
+    #: The point, as NAME=VALUE pairs.
+    at: str
+    exact: float
+    observed: float
+    verdict: Verdict
+    #: Mathematics leaves the answer open here.
+    open: bool
+    #: Results within this of each other count as the same.
+    tolerance: float
+
+    def differs(self, observed: float) -> bool:
+        both_nan = observed != observed and self.observed != self.observed
+        return not (both_nan or observed == self.observed or abs(observed - self.observed) <= self.tolerance)

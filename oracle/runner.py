@@ -1,0 +1,109 @@
+"""Joins ops and cases to adapters: runs one job."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from oracle.adapters.user import Implementation
+from oracle.cases.scope import Scope
+from oracle.dtypes import DType
+from oracle.errors import OracleError, unknown
+from oracle.judge.examine import Examiner
+from oracle.judge.ledger import Ledger
+from oracle.judge.trial import Trial
+from oracle.observation import Adapter
+from oracle.probe import Kind, probes_of
+from oracle.request import Job, resolve_backend, resolve_op
+from oracle.results import Result, Sight
+from oracle.spec import Form, Op, Scalar
+from oracle.verdict import Verdict
+
+
+@dataclass(frozen=True)
+class Done:
+    results: list[Result]
+    sights: list[Sight]
+
+
+class NotOffered(Exception):
+    """Its message says why a form cannot be run on a backend."""
+
+
+def scope_of(
+    form: Form,
+    adapter: Adapter,
+    dtype: DType,
+    pins: Mapping[str, Scalar],
+    seed: int = 0,
+    *,
+    asserted: bool = False,
+) -> Scope:
+    """With `asserted`, a pin that the function has no parameter for states what the function does."""
+    offer = adapter.offer
+    own = {name: value for name, value in pins.items() if name in form.options or name in form.tensors}
+    for name, value in own.items():
+        fixed = offer.pins.get(name, form.defaults.get(name))
+        if name not in (*offer.accepts, *form.required) and value != fixed and not asserted:
+            raise NotOffered(f"takes no {name}")
+    if offer.limits.dtypes and dtype not in offer.limits.dtypes:
+        raise NotOffered("outside the declared dtypes")
+    for name in offer.limits.range:
+        if name not in form.tensors:
+            raise unknown("tensor", name, form.tensors)
+    own = {**offer.pins, **own}
+    free = tuple(name for name in form.optional if name in offer.accepts and name not in (*own, *offer.always))
+    return Scope(form, dtype, seed, free, own, offer.always, offer.limits)
+
+
+def examiner_of(job: Job, form: Form) -> Examiner:
+    op, backend = resolve_op(job.op), resolve_backend(job.backend)
+    adapter = backend.adapter(op, form, job.device) if backend.offers(op) else None
+    if adapter is None:
+        raise NotOffered(f"{backend.name} has no {op.name}{f' with {form.label}' if backend.offers(op) else ''}")
+    own = isinstance(backend, Implementation)
+    scope = scope_of(form, adapter, job.dtype, job.pins, job.seed, asserted=own)
+    if own:
+        adapter.offer = replace(adapter.offer, pins=scope.pins)
+    return Examiner(adapter, scope, _like(job, op, form))
+
+
+def _like(job: Job, op: Op, form: Form) -> Adapter | None:
+    if job.like is None:
+        return None
+    backend = resolve_backend(job.like)
+    if not backend.offers(op):
+        raise OracleError(f"{job.like} has no {op.name} to be like; drop --like, or name another backend")
+    return backend.adapter(op, form, job.device)
+
+
+@np.errstate(all="ignore")
+def run_job(job: Job) -> Done:
+    op = resolve_op(job.op)
+    ledger, sights = Ledger(job.like or ""), list[Sight]()
+    template = Result(op.name, job.backend_name, job.dtype, "", Verdict.UNCOVERED)
+    for form in op.forms:
+        quantities = [probe.quantity for probe in probes_of(form, form.tensors)]
+        try:
+            examiner = examiner_of(job, form)
+        except NotOffered as reason:
+            for quantity in quantities:
+                ledger.leave_out(quantity, form.label or op.name, str(reason))
+            continue
+        scope = examiner.scope
+        template = replace(template, runs_on=examiner.adapter.runs_on)
+        for name in form.optional:
+            for quantity in quantities if name not in (*scope.free, *scope.always, *job.pins) else ():
+                pinned = f"held at {scope.pins[name]!r}" if name in scope.pins else f"takes no {name}"
+                ledger.leave_out(quantity, name, pinned)
+        declared = scope.limits.dtypes
+        lead = job.lead or (bool(declared) and DType.FLOAT32 not in declared)
+        trial = Trial(
+            examiner,
+            ledger,
+            (Kind.VALUE,) if job.values_only else tuple(Kind),
+            secondary=form is not op.forms[0],
+        )
+        seen = trial.run(template, lead=lead)
+        sights = sights or seen
+    return Done(list(ledger.results(template, job.strict)), sights)

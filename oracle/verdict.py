@@ -1,0 +1,75 @@
+"""The grading rule."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+
+from oracle.dtypes import Array, DType
+
+
+class Verdict(StrEnum):
+    """From best to worst. The first four are the grades of a point."""
+
+    ACCURATE = "accurate"
+    CONVENTION = "convention"
+    IMPRECISE = "imprecise"
+    WRONG = "wrong"
+    UNCOVERED = "uncovered"
+
+    @property
+    def rank(self) -> int:
+        """The grade's number in arrays; -1 for `uncovered`, which any grade outweighs."""
+        return GRADES.index(self) if self in GRADES else -1
+
+
+GRADES = (Verdict.ACCURATE, Verdict.CONVENTION, Verdict.IMPRECISE, Verdict.WRONG)
+ACCURATE, CONVENTION, IMPRECISE, WRONG = range(4)
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What one result should be. The fields broadcast together, and may be NumPy or JAX arrays."""
+
+    exact: Array
+    #: The largest errors that are `accurate` and `imprecise`.
+    tight: Array
+    loose: Array
+    #: Everything within `reach` of `exact + shift` is a `convention`; an infinite reach admits NaN too.
+    shift: Array
+    reach: Array
+    #: An overflow is excused: the result overflows, or does so before its weights and cotangent scale it down.
+    overflows: Array
+
+
+def bands(exact: Any, slack: Any, scale: Any, gain: Any, dtype: DType, xp: Any = np) -> tuple[Any, Any]:
+    """The `accurate` and `imprecise` error bounds of one unit's result.
+
+    `slack` is eps * sum |x_i dq/dx_i|, `scale` the op's scale with its weights, and `gain` what an underflow
+    inside the op is multiplied by.
+    """
+    rounding = dtype.eps * xp.where(xp.isfinite(exact), xp.abs(exact), 0) + slack
+    underflow = dtype.tiny * gain
+    return 4 * rounding + underflow, 16 * xp.maximum(rounding, dtype.eps * scale) + underflow
+
+
+def summation_bands(terms: int, magnitude: Array, dtype: DType) -> tuple[Array, Array]:
+    """The further error of adding `terms` numbers in float32 or wider: pairwise, and one after another."""
+    rounding = min(dtype.eps, DType.FLOAT32.eps) * np.where(np.isfinite(magnitude), magnitude, 0)
+    depth = np.log2(max(terms, 1))
+    return depth * rounding, (4 * depth + terms / 32) * rounding
+
+
+def grade(observed: Any, expected: Expected, dtype: DType, xp: Any = np) -> Any:
+    """The rank of each element's grade."""
+    exact = expected.exact
+    error = xp.abs(observed - exact)
+    rounds_to_infinity = (xp.abs(exact) + expected.tight > dtype.max) & (observed == xp.sign(exact) * xp.inf)
+    accurate = (error <= expected.tight) | rounds_to_infinity | (xp.isnan(observed) & xp.isnan(exact))
+    distance = xp.abs(observed - exact - expected.shift) - expected.reach
+    defensible = (
+        (distance <= expected.tight) | (expected.reach == xp.inf) | (expected.overflows & ~xp.isfinite(observed))
+    )
+    otherwise = xp.where(distance <= expected.loose, IMPRECISE, WRONG)
+    return xp.where(accurate, ACCURATE, xp.where(defensible, CONVENTION, otherwise))
