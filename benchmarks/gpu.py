@@ -69,9 +69,7 @@ class Runner:
 
 def run_tests(runner: Runner, file: str) -> tuple[str, str, str]:
     folder = "tests/kernels_pallas"
-    status = runner.run(
-        file, ["-m", "pytest", "-q", "--confcutdir", folder, f"{folder}/{file}"], DEADLINES["checks"]
-    )
+    status = runner.run(file, ["-m", "pytest", "-q", "--confcutdir", folder, f"{folder}/{file}"], DEADLINES["checks"])
     summary = "ran past its deadline" if status is None else "".join(runner.lines(file)[-1:])
     return file, {0: "yes", None: "unknown"}.get(status, "NO"), summary
 
@@ -112,9 +110,7 @@ def run_timings(runner: Runner, framework: str) -> list[Timing]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="try the logic on the CPU, at tiny sizes")
-    parser.add_argument(
-        "--stages", nargs="+", choices=DEADLINES, default=list(DEADLINES), help="run only these"
-    )
+    parser.add_argument("--stages", nargs="+", choices=DEADLINES, default=list(DEADLINES), help="run only these")
     parser.add_argument("--logs", type=Path, help="the folder for logs and JSON; by default a temporary one")
     options = parser.parse_args()
     logs = (options.logs or Path(tempfile.mkdtemp(prefix="gpu-benchmark-"))).resolve()

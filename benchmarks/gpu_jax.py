@@ -19,9 +19,7 @@ Step = Callable[[Array, Array], Any]
 
 def optax_cross_entropy(logits: Array, labels: Array) -> Array:
     # optax computes in its input's dtype, so a training step widens the logits first.
-    return jnp.mean(
-        optax.losses.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), labels)
-    )
+    return jnp.mean(optax.losses.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), labels))
 
 
 def optax_bce_with_logits(logits: Array, target: Array) -> Array:
@@ -79,9 +77,7 @@ def main(rehearsal: bool) -> None:
     for work in every:
         arguments = inputs(work)
         for chunk, kibibytes in sizes:
-            prepare = functools.partial(
-                contender, fused(work), arguments, chunk=chunk, block_bytes=1024 * kibibytes
-            )
+            prepare = functools.partial(contender, fused(work), arguments, chunk=chunk, block_bytes=1024 * kibibytes)
             report(work, SEARCH, prepare, rehearsal)
 
 

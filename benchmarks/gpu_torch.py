@@ -20,11 +20,7 @@ def inputs(work: Work, device: str) -> tuple[Tensor, Tensor]:
 
 
 def loss_of(work: Work, peer: str) -> Loss:
-    loss: Loss = (
-        functional.cross_entropy
-        if work.op == "cross_entropy"
-        else functional.binary_cross_entropy_with_logits
-    )
+    loss: Loss = functional.cross_entropy if work.op == "cross_entropy" else functional.binary_cross_entropy_with_logits
     if peer == LIGER:
         from liger_kernel.transformers import LigerCrossEntropyLoss
 

@@ -41,16 +41,12 @@ class _Call:
     def _rows(self) -> tuple[list[Array], Array]:
         """The arguments of the loss per row, and the divisor of its sum."""
         classes = self.input.shape[_class_axis(self.input)]
-        logits = jnp.moveaxis(self.input, _class_axis(self.input), -1).reshape(
-            math.prod(self.target.shape), classes
-        )
+        logits = jnp.moveaxis(self.input, _class_axis(self.input), -1).reshape(math.prod(self.target.shape), classes)
         # Labels are judged before they are narrowed, so that 2^32 does not pass for 0.
         target = self.target.ravel()
         limits = jnp.iinfo(target.dtype)
         representable = limits.min <= self.ignore_index <= limits.max
-        ignored = (
-            target == target.dtype.type(self.ignore_index) if representable else jnp.zeros(target.shape, bool)
-        )
+        ignored = target == target.dtype.type(self.ignore_index) if representable else jnp.zeros(target.shape, bool)
         counted = (target >= 0) & (target <= min(classes - 1, limits.max)) & ~ignored
         label = jnp.where(counted, target, 0).astype(jnp.int32)
 
@@ -105,9 +101,7 @@ def _call(
         )
     if weight is not None:
         if jnp.shape(weight := jnp.asarray(weight)) != (input.shape[axis],):
-            raise ValueError(
-                f"weight has shape {jnp.shape(weight)}; pass one per class, ({input.shape[axis]},)"
-            )
+            raise ValueError(f"weight has shape {jnp.shape(weight)}; pass one per class, ({input.shape[axis]},)")
         weight = as_factor("weight", weight, (input.shape[axis],))
     if not 0 <= (label_smoothing := as_constant("label_smoothing", label_smoothing)) <= 1:
         raise ValueError(f"label_smoothing is {label_smoothing}; pass a number from 0 to 1")
@@ -129,9 +123,7 @@ def cross_entropy(
 
     A logit of −inf masks its class. A label that is out of range gives NaN for its row.
     """
-    result: Array = _call(
-        input, target, weight, ignore_index, reduction, label_smoothing, implementation
-    ).value()
+    result: Array = _call(input, target, weight, ignore_index, reduction, label_smoothing, implementation).value()
     return result
 
 

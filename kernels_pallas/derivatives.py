@@ -144,9 +144,7 @@ def _value_tangent(loss: Loss, result: Array, args: Sequence[Array], tangents: S
 def _gradient_tangent(loss: Loss, result: Array, args: Sequence[Array], tangents: Sequence[Any]) -> Array:
     """`args` is `(cotangent, input, *others)`."""
     terms = [
-        loss.hessian_product(tangent, *args)
-        if index == 1
-        else _jvp_in_one(loss.smooth_gradient, index, tangent, args)
+        loss.hessian_product(tangent, *args) if index == 1 else _jvp_in_one(loss.smooth_gradient, index, tangent, args)
         for index, tangent in _perturbed(tangents)
     ]
     return _add_up(terms, result)

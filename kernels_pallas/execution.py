@@ -39,9 +39,7 @@ class Settings:
         if self.chunk <= 0 or self.chunk % 1024:
             raise ValueError(f"chunk={self.chunk} cannot be dealt out in vectors; use a multiple of 1024")
         if not 0 < self.block_bytes <= MAX_BLOCK_BYTES:
-            raise ValueError(
-                f"block_bytes={self.block_bytes} does not fit a block; use 1 to {MAX_BLOCK_BYTES}"
-            )
+            raise ValueError(f"block_bytes={self.block_bytes} does not fit a block; use 1 to {MAX_BLOCK_BYTES}")
 
     @property
     def interpreted(self) -> bool:

@@ -103,7 +103,7 @@ class _Segment(softmax.Rows):
 
     def __init__(self, refs: _Refs, shape: Geometry, settings: Settings) -> None:
         self._refs, self._shape, self._settings = refs, shape, settings
-        self.classes = shape.classes
+        self.classes, self.coarse = shape.classes, mosaic.is_coarse(refs.logits)
         self.row = mosaic.block_index()
         self.rank = mosaic.cluster_rank() if shape.cluster > 1 else jnp.int32(0)
         self._folds = self._words = 0
@@ -117,9 +117,7 @@ class _Segment(softmax.Rows):
         uniform = refs.smoothing is not None and refs.smoothing.shape == (1,)
         self.uniform_share = refs.smoothing[0] if refs.smoothing is not None and uniform else None
 
-        with mosaic.staging([refs.logits.at[self._span(self._start, shape.middle)]], refs.staging) as (
-            self._middle,
-        ):
+        with mosaic.staging([refs.logits.at[self._span(self._start, shape.middle)]], refs.staging) as (self._middle,):
             # The edges are read before any gradient can overwrite them.
             self._edges = []
             first = self._start - self._origin
@@ -135,9 +133,7 @@ class _Segment(softmax.Rows):
 
     def _window(self, logits: Array, offset: Array, vector: int) -> Window:
         (width,) = logits.shape
-        pin = functools.partial(
-            mosaic.laid_out, layout=mosaic.vector_layout(width, vector), settings=self._settings
-        )
+        pin = functools.partial(mosaic.laid_out, layout=mosaic.vector_layout(width, vector), settings=self._settings)
         first = offset - self._origin
         smoothing = self.uniform_share
         if self._refs.smoothing is not None and smoothing is None:
@@ -150,9 +146,7 @@ class _Segment(softmax.Rows):
 
     def _chunk(self, step: Array | int) -> Window:
         at = step * self._settings.chunk
-        return self._window(
-            self._middle[pl.ds(at, self._settings.chunk)], self._start + at, self._shape.vector
-        )
+        return self._window(self._middle[pl.ds(at, self._settings.chunk)], self._start + at, self._shape.vector)
 
     def spread(self, per_row: Array) -> Array:
         return per_row
@@ -164,10 +158,12 @@ class _Segment(softmax.Rows):
     def fold(self, how: Fold, terms: Terms) -> list[Array]:
         steps = self._shape.middle // self._settings.chunk
         parts = [
-            how.accumulate(steps, lambda step: terms(self._chunk(step))),
+            how.accumulate(steps, lambda step: terms(self._chunk(step)), self.coarse),
             *(how.masked(edge.outside, terms(edge.window)) for edge in self._edges),
         ]
-        own = functools.reduce(how.pairs, ([how.over_classes(term) for term in part] for part in parts))
+        own = functools.reduce(
+            how.pairs, ([how.over_classes(term, self._settings.interpreted) for term in part] for part in parts)
+        )
         return own if self._refs.exchanged is None else self._across_cluster(how, own, self._refs.exchanged)
 
     def _across_cluster(self, how: Fold, own: Sequence[Array], barriers: Ref) -> list[Array]:
@@ -178,10 +174,7 @@ class _Segment(softmax.Rows):
         self._folds, self._words = self._folds + 1, words.stop
         # Every block folds in the order of the ranks, so all get the same bits on every run.
         ranks = range(self._shape.cluster)
-        return [
-            functools.reduce(how.pair, (self._refs.exchange[self.row, word, k] for k in ranks))
-            for word in words
-        ]
+        return [functools.reduce(how.pair, (self._refs.exchange[self.row, word, k] for k in ranks)) for word in words]
 
     def write(self, gradient: Callable[[Window], Array]) -> None:
         output, chunk = self._refs.gradient, self._settings.chunk
@@ -190,9 +183,7 @@ class _Segment(softmax.Rows):
         def store(offset: Array, window: Window) -> None:
             output[self._span(offset, window.logits.size)] = gradient(window).astype(output.dtype)
 
-        pl.loop(0, self._shape.middle // chunk)(
-            lambda step: store(self._start + step * chunk, self._chunk(step))
-        )
+        pl.loop(0, self._shape.middle // chunk)(lambda step: store(self._start + step * chunk, self._chunk(step)))
         for edge in self._edges:
             store(edge.offset, edge.window)
 
@@ -210,7 +201,7 @@ def run(problem: Problem, shape: Geometry, overwrite: bool, settings: Settings) 
             shape,
             settings,
         )
-        loss = softmax.cross_entropy(segment, *per_row, coarse=mosaic.is_coarse(logits))
+        loss = softmax.cross_entropy(segment, *per_row)
 
         @pl.when(segment.rank == 0)
         def _() -> None:

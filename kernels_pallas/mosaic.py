@@ -141,9 +141,7 @@ def synchronize_cluster(barrier: Ref, settings: Settings) -> None:
     # Mosaic's cluster barrier releases and acquires at block scope only. Without the fences, a block could
     # pass it and still read a neighbour's old value.
     def fence(_context: object) -> None:
-        llvm.inline_asm(
-            ir.Type.parse("!llvm.void"), [], "fence.acq_rel.cluster;", "~{memory}", has_side_effects=True
-        )
+        llvm.inline_asm(ir.Type.parse("!llvm.void"), [], "fence.acq_rel.cluster;", "~{memory}", has_side_effects=True)
 
     if not settings.interpreted:
         plgpu.inline_mgpu()(fence)()

@@ -38,9 +38,7 @@ class _Call:
         cotangent = as_factor("cotangent", cotangent, input.shape if self.reduction == "none" else ())
         if self.reduction == "mean":
             cotangent = self._averaged(cotangent.astype(jnp.float32))
-        total, gradient = derivatives.value_and_gradient(
-            self.loss, cotangent, *self.args, overwrite=overwrite
-        )
+        total, gradient = derivatives.value_and_gradient(self.loss, cotangent, *self.args, overwrite=overwrite)
         return self._averaged(total).astype(input.dtype), gradient
 
 
@@ -53,12 +51,8 @@ def _call(
 ) -> _Call:
     """`factors` are the weight and then the formula's parameters. One that is missing is 1."""
     check_reduction(reduction)
-    others = (
-        as_factor(name, 1.0 if factor is None else factor, input.shape) for name, factor in factors.items()
-    )
-    return _Call(
-        PointwiseLoss(settings_for(implementation), formula, reduction != "none"), reduction, (input, *others)
-    )
+    others = (as_factor(name, 1.0 if factor is None else factor, input.shape) for name, factor in factors.items())
+    return _Call(PointwiseLoss(settings_for(implementation), formula, reduction != "none"), reduction, (input, *others))
 
 
 def _binary_call(
@@ -94,9 +88,7 @@ def bce_with_logits(
     implementation: Implementation = "auto",
 ) -> Array:
     """−weight · [pos_weight · target · log σ(input) + (1 − target) · log σ(−input)]"""
-    call = _binary_call(
-        BceWithLogits(), input, target, weight, reduction, implementation, pos_weight=pos_weight
-    )
+    call = _binary_call(BceWithLogits(), input, target, weight, reduction, implementation, pos_weight=pos_weight)
     result: Array = call.value()
     return result
 
@@ -113,9 +105,7 @@ def bce_with_logits_value_and_grad(
     overwrite_input: bool = False,
 ) -> tuple[Array, Array]:
     """`bce_with_logits`, and the gradient of `sum(cotangent * loss)` for the input, in one pass."""
-    call = _binary_call(
-        BceWithLogits(), input, target, weight, reduction, implementation, pos_weight=pos_weight
-    )
+    call = _binary_call(BceWithLogits(), input, target, weight, reduction, implementation, pos_weight=pos_weight)
     result: tuple[Array, Array] = call.value_and_grad(cotangent, overwrite=overwrite_input)
     return result
 

@@ -45,9 +45,7 @@ def run(
     layout = mosaic.vector_layout(chunk, mosaic.VECTOR_BYTES // input.dtype.itemsize)
     coarse = mosaic.is_coarse(input)
     # A broadcast operand is read through a window on one period and a bit, and is never expanded.
-    repeated = [
-        run if run.size == 1 else jnp.resize(run, (run.size + tile,)) for run in runs if run.size < input.size
-    ]
+    repeated = [run if run.size == 1 else jnp.resize(run, (run.size + tile,)) for run in runs if run.size < input.size]
     # Bulk copies keep a whole tile in flight without using registers, but their offsets have only 32 bits.
     staged = not needs_wide_offsets(input.size)
     scratch = [mosaic.staging_area(tile, [run.dtype for run in streamed], settings)] if staged else []
@@ -55,9 +53,7 @@ def run(
     def window(ref: Ref, start: Array | int = 0) -> Callable[[Array], Array]:
         return lambda at: mosaic.laid_out(ref[pl.ds(start + at, chunk)], layout, settings).astype(jnp.float32)
 
-    def reader(
-        period: int, start: Array, streams: Iterator[Ref], repeats: Iterator[Ref]
-    ) -> Callable[[Array], Array]:
+    def reader(period: int, start: Array, streams: Iterator[Ref], repeats: Iterator[Ref]) -> Callable[[Array], Array]:
         if period == input.size:
             return window(next(streams))
         if period == 1:

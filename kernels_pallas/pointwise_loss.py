@@ -63,9 +63,7 @@ class PointwiseLoss(derivatives.Loss):
             None if cotangent is None else self.smooth_gradient(cotangent, *args).astype(dtype),
         )
 
-    def _evaluate_batch(
-        self, size: int, shape: tuple[int, ...], mapped: Any, operands: Any, value: bool
-    ) -> Evaluation:
+    def _evaluate_batch(self, size: int, shape: tuple[int, ...], mapped: Any, operands: Any, value: bool) -> Evaluation:
         """A batch is one larger array, so that small examples do not each take a block."""
 
         def aligned(operand: Array, is_mapped: bool) -> Array:
@@ -76,9 +74,7 @@ class PointwiseLoss(derivatives.Loss):
         # The terms of a sum must reach it in float32.
         summing = value and self.summed
         input = jnp.broadcast_to(input.astype(jnp.float32) if summing else input, (size, *shape))
-        losses, gradient = dataclasses.replace(self, summed=False).evaluate(
-            cotangent, (input, *others), value=value
-        )
+        losses, gradient = dataclasses.replace(self, summed=False).evaluate(cotangent, (input, *others), value=value)
         return Evaluation(
             None if losses is None else jax.vmap(self.contract)(losses),
             None if gradient is None else gradient.astype(dtype),

@@ -29,6 +29,7 @@ class _ShortRows(softmax.Rows):
     def __init__(self, views: Tile, settings: Settings) -> None:
         self._views, self._settings = views, settings
         self.classes = views.inputs[0].shape[1]
+        self.coarse = mosaic.is_coarse(views.inputs[0])
         self._shape = _window_shape(self.classes)
         self._width = self._shape[1]
         self._layout = mosaic.row_layout(min(self._width, 32))
@@ -58,11 +59,11 @@ class _ShortRows(softmax.Rows):
         return self._matrix(lax.broadcast_in_dim(per_row, self._shape, (0,)))
 
     def fold(self, how: Fold, terms: Terms) -> list[Array]:
-        folded = how.accumulate(self._steps, lambda step: terms(self._window(step * self._width)))
+        folded = how.accumulate(self._steps, lambda step: terms(self._window(step * self._width)), self.coarse)
         if self._last is not None:
             unseen = self._last.classes >= self._steps * self._width
             folded = how.pairs(folded, how.masked(unseen, terms(self._last)))
-        return [how.over_classes(self._matrix(term)) for term in folded]
+        return [how.over_classes(self._matrix(term), self._settings.interpreted) for term in folded]
 
     def write(self, gradient: Callable[[Window], Array]) -> None:
         output = self._views.outputs[0]
@@ -82,7 +83,7 @@ def run(problem: Problem, overwrite: bool, settings: Settings) -> Evaluation:
     def body(views: Tile) -> None:
         rows = _ShortRows(views, settings)
         per_row = map(rows.load_per_row, views.inputs[1:])
-        losses = softmax.cross_entropy(rows, *per_row, coarse=mosaic.is_coarse(logits))
+        losses = softmax.cross_entropy(rows, *per_row)
         mosaic.store(views.outputs[-1], losses, settings)
 
     gradients = [] if problem.cotangent is None else [jax.ShapeDtypeStruct(logits.shape, logits.dtype)]

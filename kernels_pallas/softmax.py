@@ -24,6 +24,9 @@ IGNORED = -1
 
 # The sum is kept this much too large, so that terms too small to be normal numbers still count.
 _LIFT = 2.0**40
+_RUN = 8
+
+TermsAt = Callable[[Array | int], Sequence[Array]]
 
 
 class Problem(NamedTuple):
@@ -63,8 +66,12 @@ class Fold(enum.Enum):
     def pair(self, left: Array, right: Array) -> Array:
         return left + right if self is Fold.SUM else jnp.maximum(left, right)
 
-    def over_classes(self, terms: Array) -> Array:
-        return (jnp.sum if self is Fold.SUM else jnp.max)(terms.astype(jnp.float32), axis=-1)
+    def over_classes(self, terms: Array, interpreted: bool = False) -> Array:
+        terms = terms.astype(jnp.float32)
+        # A GPU folds across threads as a tree. Left to itself, the interpreter would add in a line, and drift.
+        while interpreted and terms.shape[-1] % 2 == 0:
+            terms = self.pair(*jnp.split(terms, 2, axis=-1))
+        return (jnp.sum if self is Fold.SUM else jnp.max)(terms, axis=-1)
 
     def pairs(self, lefts: Sequence[Array], rights: Sequence[Array]) -> list[Array]:
         return [self.pair(left, right) for left, right in zip(lefts, rights, strict=True)]
@@ -72,14 +79,19 @@ class Fold(enum.Enum):
     def masked(self, keep: Array, terms: Sequence[Array]) -> list[Array]:
         return [jnp.where(keep, term, self.identity) for term in terms]
 
-    def accumulate(self, steps: int, terms_at: Callable[[Array | int], Sequence[Array]]) -> list[Array]:
+    def accumulate(self, steps: int, terms_at: TermsAt, coarse: bool) -> list[Array]:
         """Folds the terms of all steps entry by entry, which needs no exchange between threads."""
-        first = list(terms_at(0))
-        if steps == 1:
-            return first
-        folded: list[Array] = lax.fori_loop(
-            1, steps, lambda step, sofar: self.pairs(sofar, terms_at(step)), first
-        )
+        if self is Fold.SUM and not coarse and steps > _RUN:
+            # Near-equal terms all round the same way, so a long running sum drifts. Runs are summed first.
+            def run(start: Array | int, length: int) -> list[Array]:
+                return self.accumulate(length, lambda step: terms_at(start + step), coarse)
+
+            runs, left_over = divmod(steps, _RUN)
+            total = self.accumulate(runs, lambda index: run(index * _RUN, _RUN), coarse)
+            return self.pairs(total, run(runs * _RUN, left_over)) if left_over else total
+        folded = list(terms_at(0))
+        if steps > 1:
+            folded = lax.fori_loop(1, steps, lambda step, sofar: self.pairs(sofar, terms_at(step)), folded)
         return folded
 
 
@@ -90,6 +102,8 @@ class Rows(abc.ABC):
     """Where the logits are held, and how they are swept."""
 
     classes: int
+    #: Whether the logits, and so the results, have only 16 bits.
+    coarse: bool
     #: The smoothing's share of each class, where that is the same for all.
     uniform_share: Array | None
 
@@ -111,11 +125,9 @@ class Rows(abc.ABC):
         return self.fold(Fold.MAX, lambda w: [jnp.where(w.classes == wanted, w.logits, -jnp.inf)])[0]
 
 
-def cross_entropy(
-    rows: Rows, label: Array, label_share: Array, cotangent: Array | None = None, *, coarse: bool
-) -> Array:
+def cross_entropy(rows: Rows, label: Array, label_share: Array, cotangent: Array | None = None) -> Array:
     """Each row's loss. With a cotangent, also writes the gradient."""
-    uniform_share = rows.uniform_share
+    uniform_share, coarse = rows.uniform_share, rows.coarse
     picked = rows.pick(label)
     (maximum,) = rows.fold(Fold.MAX, lambda window: [window.logits])
 

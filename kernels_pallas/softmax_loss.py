@@ -20,6 +20,8 @@ _LIFT = 2.0**20
 class _WholeRows(softmax.Rows):
     """All logits as one window, for XLA to schedule."""
 
+    coarse = False
+
     def __init__(self, problem: Problem) -> None:
         logits, smoothing = problem.logits, problem.smoothing
         self.classes = logits.shape[1]
@@ -83,7 +85,7 @@ class SoftmaxLoss(derivatives.Loss):
         # With no rows, or a single class, a kernel has nothing to sweep.
         if self.settings.path is ExecutionPath.XLA or problem.logits.size == len(problem.logits):
             rows = _WholeRows(problem)
-            losses = softmax.cross_entropy(rows, *problem.per_row, coarse=False)
+            losses = softmax.cross_entropy(rows, *problem.per_row)
             return Evaluation(losses, rows.gradient)
 
         @jax.custom_batching.custom_vmap
@@ -102,17 +104,13 @@ class SoftmaxLoss(derivatives.Loss):
 
     def _solve_batch(self, size: int, mapped: Any, problem: Problem) -> Evaluation:
         """A batch is more rows, unless each example has class weights of its own."""
-        stacked = jax.tree.map(
-            lambda a, has_axis: a if has_axis else lax.broadcast(a, (size,)), problem, mapped
-        )
+        stacked = jax.tree.map(lambda a, has_axis: a if has_axis else lax.broadcast(a, (size,)), problem, mapped)
         result: Evaluation
         if mapped.smoothing:
             result = lax.map(lambda one: self._solve(one, False), stacked)
         else:
             rows = stacked.logits.shape[1]
-            merged = jax.tree.map(lambda a: lax.collapse(a, 0, 2), stacked)._replace(
-                smoothing=problem.smoothing
-            )
+            merged = jax.tree.map(lambda a: lax.collapse(a, 0, 2), stacked)._replace(smoothing=problem.smoothing)
             result = jax.tree.map(lambda a: a.reshape(size, rows, *a.shape[1:]), self._solve(merged, False))
         return result
 
@@ -124,9 +122,7 @@ class SoftmaxLoss(derivatives.Loss):
         p = _softmax(logits, label)
         surprise = jnp.where(label[:, None] == IGNORED, 0, jnp.log1p(p.rest) - p.gap)
         if index == 2:
-            return (
-                self.contract(jnp.where(label[:, None] == jnp.arange(logits.shape[1]), surprise, 0)) * tangent
-            )
+            return self.contract(jnp.where(label[:, None] == jnp.arange(logits.shape[1]), surprise, 0)) * tangent
         return self.contract(surprise * tangent)
 
     def hessian_product(self, tangent: Array, cotangent: Array, *args: Array) -> Array:

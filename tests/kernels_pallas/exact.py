@@ -49,9 +49,7 @@ def pointwise(formula, *arrays):
         args = [mp.mpf(float(number)) for number in numbers]
         value = formula(*args)
         moved = (
-            formula(*args[:i], arg * (1 + step), *args[i + 1 :])
-            for i, arg in enumerate(args)
-            if arg not in (0, 1)
+            formula(*args[:i], arg * (1 + step), *args[i + 1 :]) for i, arg in enumerate(args) if arg not in (0, 1)
         )
         return float(value), float(sum(abs(other - value) for other in moved) / step)
 

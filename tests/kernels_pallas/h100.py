@@ -37,9 +37,7 @@ class Kernel(NamedTuple):
     @property
     def local_bytes(self):
         """Spills, and registers that were moved to the stack."""
-        counts = re.search(
-            r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill", self.report
-        )
+        counts = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill", self.report)
         return sum(map(int, counts.groups()))
 
     @property
@@ -51,9 +49,7 @@ class Kernel(NamedTuple):
     @property
     def loops(self):
         """The text from each label to a later branch back to it."""
-        return "".join(
-            body for _, body in re.findall(r"(\$L__\w+):(.*?)bra(?:\.uni)?\s+\1;", self.ptx, re.DOTALL)
-        )
+        return "".join(body for _, body in re.findall(r"(\$L__\w+):(.*?)bra(?:\.uni)?\s+\1;", self.ptx, re.DOTALL))
 
 
 class Program(NamedTuple):
@@ -91,9 +87,6 @@ def build(function, arrays, dump, donate=()):
         kernels.configured(path=kernels.ExecutionPath.GPU),
     ):
         compiled = jax.jit(lambda *args: function(*args), donate_argnums=donate).lower(*arguments).compile()
-    built = [
-        Kernel(path.read_text(), path.with_suffix(".ptxas").read_text())
-        for path in sorted(dump.glob("*.ptx"))
-    ]
+    built = [Kernel(path.read_text(), path.with_suffix(".ptxas").read_text()) for path in sorted(dump.glob("*.ptx"))]
     memory = compiled.memory_analysis()
     return Program(compiled.as_text(), memory.temp_size_in_bytes, memory.alias_size_in_bytes, built)

@@ -17,9 +17,7 @@ THREADS = 128
 BUFFER_BITS = 40
 
 TYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16, "pred": np.uint8}
-TYPES |= {
-    f"{kind}{bits}": f"{'i' if kind == 's' else 'u'}{bits // 8}" for kind in "bsu" for bits in (16, 32, 64)
-}
+TYPES |= {f"{kind}{bits}": f"{'i' if kind == 's' else 'u'}{bits // 8}" for kind in "bsu" for bits in (16, 32, 64)}
 
 ARITHMETIC = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "xor")},
@@ -148,9 +146,7 @@ class Machine:
         elif name == "setp":
             left, right = (self.read(source, kind) for source in sources)
             result = getattr(operator, flags[0][:2])(left, right)
-            self.write(
-                target, np.where((left != left) | (right != right), flags[0][2:] == "u", result), "pred"
-            )
+            self.write(target, np.where((left != left) | (right != right), flags[0][2:] == "u", result), "pred")
         elif name == "selp":
             choices = (self.read(source, kind) for source in sources[:2])
             self.write(target, np.where(self.read(sources[2], "pred"), *choices), kind)

@@ -46,9 +46,7 @@ def test_float64_is_refused_rather_than_narrowed():
         kernels.hardshrink(jnp.zeros(3, jnp.float64))
 
 
-@pytest.mark.parametrize(
-    ("implementation", "path"), [("auto", "xla"), ("kernel", "interpreter"), ("xla", "xla")]
-)
+@pytest.mark.parametrize(("implementation", "path"), [("auto", "xla"), ("kernel", "interpreter"), ("xla", "xla")])
 def test_the_reported_path_is_the_one_that_is_traced(implementation, path):
     with jax.default_device(jax.devices("cpu")[0]):
         assert kernels.execution_path(implementation) == path

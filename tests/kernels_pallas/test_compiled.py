@@ -31,9 +31,7 @@ def build(tmp_path, monkeypatch):
         for kernel in program.kernels:
             assert ".target sm_90" in kernel.ptx
             assert kernel.local_bytes == 0
-            assert not re.search(r"\b(atom|red)\.", kernel.ptx), (
-                "atomics would make the sums vary between runs"
-            )
+            assert not re.search(r"\b(atom|red)\.", kernel.ptx), "atomics would make the sums vary between runs"
         return program
 
     return checked

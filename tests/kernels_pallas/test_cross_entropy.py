@@ -14,13 +14,9 @@ from .exact import DTYPES, assert_accurate, wide
 def hard_rows(dtype):
     """Three classes: dominant, tied, masked and far apart, with and without a common offset; every label."""
     gaps = [0, 1e-3, 1, 12, 20, 70, 90, 1e4, np.inf]
-    rows = [
-        np.roll([0, -a, -b], i) for i, (a, b) in enumerate(itertools.combinations_with_replacement(gaps, 2))
-    ]
+    rows = [np.roll([0, -a, -b], i) for i, (a, b) in enumerate(itertools.combinations_with_replacement(gaps, 2))]
     largest = float(jnp.finfo(dtype).max)
-    rows += [row + offset for row in rows for offset in (100, min(1e8, largest / 2))] + [
-        [largest, -largest, 0]
-    ]
+    rows += [row + offset for row in rows for offset in (100, min(1e8, largest / 2))] + [[largest, -largest, 0]]
     return np.repeat(np.array(rows).astype(dtype), 4, axis=0), np.tile([0, 1, 2, -100], len(rows))
 
 
@@ -100,13 +96,20 @@ def test_the_largest_vocabulary_with_most_of_it_masked():
     assert_accurate(loss, exact.cross_entropy(x, y).losses, jnp.float32)
 
 
+@pytest.mark.parametrize("implementation", ["kernel", "xla"])
+def test_the_sum_over_many_near_equal_classes_does_not_drift(implementation):
+    x = np.repeat(np.float32([[-2e-6], [-1.3e-5]]), 128256, axis=1)
+    x[:, 0] = 0
+    y = np.array([1, 2])
+    _, gradient = kernels.cross_entropy_value_and_grad(x, y, reduction="sum", implementation=implementation)
+    assert_accurate(gradient, exact.cross_entropy(x, y).gradient, jnp.float32)
+
+
 def test_mean_divides_by_the_weights_of_counted_labels_with_classes_on_axis_one():
     rng = np.random.default_rng(0)
     x, weight = np.float32(rng.normal(size=(2, 5, 3, 4))), np.float32(rng.uniform(0.5, 2, 5))
     y = rng.integers(0, 5, (2, 3, 4))
-    expected = exact.cross_entropy(
-        np.moveaxis(x, 1, -1).reshape(-1, 5), np.where(y == 2, -100, y).ravel(), weight
-    )
+    expected = exact.cross_entropy(np.moveaxis(x, 1, -1).reshape(-1, 5), np.where(y == 2, -100, y).ravel(), weight)
     options = {"ignore_index": 2, "implementation": "kernel"}
     for value, gradient in (
         jax.value_and_grad(kernels.cross_entropy)(x, y, weight, **options),
@@ -123,9 +126,7 @@ def test_a_label_out_of_range_spoils_its_row_alone_and_an_ignored_row_may_hold_a
     x[4] = np.nan
     with jax.enable_x64(True):
         y = jnp.array([0, classes, -1, 2**32, -100], jnp.int64)
-        losses, gradient = kernels.cross_entropy_value_and_grad(
-            x, y, reduction="none", implementation="kernel"
-        )
+        losses, gradient = kernels.cross_entropy_value_and_grad(x, y, reduction="none", implementation="kernel")
         losses, gradient = wide(losses), wide(gradient)
     np.testing.assert_allclose(losses, [np.log(classes), np.nan, np.nan, np.nan, 0], rtol=3e-7)
     assert np.isfinite(gradient[0]).all()

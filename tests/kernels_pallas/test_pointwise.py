@@ -43,9 +43,7 @@ def test_bce_with_logits_is_accurate_from_zero_to_the_tails(dtype, implementatio
     sizes = [0, 1e-30, 1e-4, 0.3, 1, 5, 17, 40, 64, 87, 92, 200]
     x, y, w, pw = grid(dtype, [*sizes, *(-size for size in sizes)], [0, 1, 0.3], [1, 300], [1, 0, 2.5])
     results = value_and_derivatives(
-        lambda x, y: kernels.bce_with_logits(
-            x, y, w, pos_weight=pw, reduction="none", implementation=implementation
-        ),
+        lambda x, y: kernels.bce_with_logits(x, y, w, pos_weight=pw, reduction="none", implementation=implementation),
         x,
         y,
     )
@@ -64,9 +62,7 @@ def test_bce_with_logits_is_accurate_from_zero_to_the_tails(dtype, implementatio
 def test_bce_is_accurate_up_to_both_clamps(dtype, implementation):
     info = jnp.finfo(dtype)
     near_one = 1 - float(info.epsneg)
-    x, y = grid(
-        dtype, [0, float(info.smallest_normal), 1e-15, 1e-4, 0.1, 0.499, 0.5, 0.75, near_one, 1], [0, 1, 0.3]
-    )
+    x, y = grid(dtype, [0, float(info.smallest_normal), 1e-15, 1e-4, 0.1, 0.499, 0.5, 0.75, near_one, 1], [0, 1, 0.3])
     results = value_and_derivatives(
         lambda x, y: kernels.bce(x, y, reduction="none", implementation=implementation), x, y
     )
@@ -88,9 +84,7 @@ def test_bce_is_accurate_up_to_both_clamps(dtype, implementation):
 
 
 def test_bce_outside_the_unit_interval_is_nan():
-    results = kernels.bce_value_and_grad(
-        jnp.array([-0.5, 1.5]), jnp.ones(2), reduction="none", implementation="kernel"
-    )
+    results = kernels.bce_value_and_grad(jnp.array([-0.5, 1.5]), jnp.ones(2), reduction="none", implementation="kernel")
     assert np.isnan(results).all()
 
 
@@ -117,9 +111,7 @@ def exact_bce_with_logits(x, y, w=1.0, pw=1.0):
     x, y, w, pw = map(wide, (x, y, w, pw))
     up, down = w * (1 - y) / (1 + np.exp(-x)), w * pw * y / (1 + np.exp(x))
     value = w * (pw * y * np.logaddexp(0, -x) + (1 - y) * np.logaddexp(0, x))
-    return Exact(value, np.abs(x * (up - down))), Exact(
-        up - down, np.abs(x * (up + down) / (1 + np.exp(np.abs(x))))
-    )
+    return Exact(value, np.abs(x * (up - down))), Exact(up - down, np.abs(x * (up + down) / (1 + np.exp(np.abs(x)))))
 
 
 def test_mean_of_a_long_float16_array_neither_overflows_nor_stalls():
@@ -151,9 +143,7 @@ def test_whole_and_ragged_tiles_with_broadcast_weights(shape, weight_shape, pos_
 
 def test_empty_input_sums_to_zero_and_has_no_mean():
     empty = jnp.zeros((0, 3))
-    total, slope = kernels.bce_with_logits_value_and_grad(
-        empty, empty, reduction="sum", implementation="kernel"
-    )
+    total, slope = kernels.bce_with_logits_value_and_grad(empty, empty, reduction="sum", implementation="kernel")
     assert total == 0
     assert slope.shape == kernels.hardshrink(empty, implementation="kernel").shape == (0, 3)
     assert np.isnan(kernels.bce(empty, empty, implementation="kernel"))

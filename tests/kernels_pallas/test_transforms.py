@@ -62,9 +62,7 @@ def sharded(loss):
 TRANSFORMS = {
     "grad": lambda f, x, y, w: jax.value_and_grad(f, inexact(y))(x, y, w),
     "jvp_of_jvp": lambda f, x, y, w: jax.jvp(lambda x: jax.jvp(lambda x: f(x, y, w), (x,), (V,)), (x,), (V,)),
-    "grad_of_jvp": lambda f, x, y, w: jax.grad(
-        lambda x: jax.jvp(lambda x, w: f(x, y, w), (x, w), (V, V[0]))[1]
-    )(x),
+    "grad_of_jvp": lambda f, x, y, w: jax.grad(lambda x: jax.jvp(lambda x, w: f(x, y, w), (x, w), (V, V[0]))[1])(x),
     "grad_of_grad": lambda f, x, y, w: jax.grad(
         lambda *args: jnp.vdot(jax.grad(lambda x: f(x, *args[1:]) ** 2)(args[0]), V), inexact(y)
     )(x, y, w),
