@@ -26,14 +26,17 @@ _HOMES = {
     "domains": "Classes Interval DISTRIBUTION HARD_LABEL LABEL LOG_PROBABILITY NON_NEGATIVE POSITIVE PROBABILITY REAL SIGN",
     "errors": "OracleError",
     "evaluation": "Evaluation",
+    "gating.api": "diff gate",
+    "generation.api": "calibrate generate",
     "report": "Report",
     "results": "Finding Result",
     "spec": "Op Option Tensor",
+    "sweeping.api": "sweep",
     "user_ops": "define",
     "verdict": "Verdict",
     "workers": "Isolation",
 }
-_MODULES = ("exact", "kernels_pallas", "reference")
+_MODULES = ("exact", "kernels_pallas", "reference", "testing")
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 
 

@@ -1,1 +1,1 @@
-"""The commands. Each imports what it needs when it runs, so that `--help` stays quick."""
+"""The commands. A module lists its own in `COMMANDS`, and imports what they need only when they run."""

@@ -57,3 +57,6 @@ def compare(
     if report.exit_code == 2:
         raise OracleError(report.problem)
     return report.exit_code
+
+
+COMMANDS = {"compare": compare}

@@ -1,6 +1,8 @@
 """The command line's entry point, and its exit codes."""
 
+import importlib
 import os
+import pkgutil
 import signal
 import sys
 import traceback
@@ -8,7 +10,7 @@ from collections.abc import Sequence
 
 import typer
 
-from oracle.cli import compare, ops
+from oracle import cli
 from oracle.errors import OracleError
 
 app = typer.Typer(
@@ -18,10 +20,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(compare.compare)
-app.command("eval")(ops.evaluate)
-app.command("list")(ops.list_ops)
-app.command()(ops.show)
+for module in pkgutil.iter_modules(cli.__path__):
+    for name, command in getattr(importlib.import_module(f"oracle.cli.{module.name}"), "COMMANDS", {}).items():
+        app.command(name)(command)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -72,3 +72,6 @@ def show(op: OpName, json: flags.Json = None) -> None:
     ]
     document = {"name": found.name, "aliases": found.aliases, "formula": found.formula, "backends": backends}
     flags.emit(lambda: render(found, backends), json, lambda: to_json({**document, "forms": forms}))
+
+
+COMMANDS = {"eval": evaluate, "list": list_ops, "show": show}

@@ -19,6 +19,8 @@ from oracle.verdict import CONVENTION, IMPRECISE, WRONG
 
 #: Tensor lengths that take a kernel's scalar tail, and its vector body.
 SHORT, LONG = 3, 64
+#: Wider rows are too dear to confirm in passing. A witness is confirmed all the same.
+_DEAR_WIDTH = 256
 
 
 class Examiner:
@@ -73,7 +75,7 @@ class Examiner:
         expectations = self.expectations(case)
         solution = expectations.solution
         numbers = Numbers.graded(observed, expectations[probe], case)
-        for rank in (WRONG, IMPRECISE) if solution.screened.any() else ():
+        for rank in (WRONG, IMPRECISE) if solution.screened.any() and case.units.width <= _DEAR_WIDTH else ():
             chunk = 32
             while True:
                 accused = np.broadcast_to(numbers.worst == rank, solution.place.shape)

@@ -21,6 +21,8 @@ from oracle.verdict import CONVENTION, GRADES, Verdict
 _CLEAR = 2
 #: A quantity with this many causes is broken through and through, and more would only bury the first.
 _MOST_CAUSES = 8
+#: Two unrelated faults can share these signs, so only where they happen tells them apart.
+_VAGUE = (Sign.MISMATCH, Sign.SLIGHT, Sign.SATURATION, Sign.NON_FINITE, Sign.OVERFLOW, Sign.SINGULAR)
 
 
 @dataclass
@@ -42,20 +44,16 @@ class _Cause:
         related = flaw.resembles(self.flaw) and set(self.finding.needs) <= features(outcome.case)
         if not related or outcome.case.form.label != self.form:
             return np.zeros(len(positions), bool)
-        if flaw.sign is self.flaw.sign and (
-            flaw.verdict is not Verdict.WRONG or flaw.sign.at_landmark or not outcome.numbers
-        ):
+        vague = flaw.verdict is Verdict.WRONG and flaw.sign in _VAGUE
+        if flaw.sign is self.flaw.sign and not vague:
             return np.ones(len(positions), bool)
-        if flaw.sign.at_landmark and len(outcome.case.units) > 64:
+        # Among many points, a landmark's sign is reliable; among few, its neighbours may just be missing.
+        if flaw.sign.at_landmark and len(outcome.case.units) > 256:
             return np.zeros(len(positions), bool)
         known = ranges_of(np.concatenate(self.positions))
         if not outcome.by_unit:
             return np.full(1, inside(outcome.case.units.position, known).any() or not known)
-        return (
-            inside(positions, known)
-            | (excess < _CLEAR)
-            | (flaw.verdict is not Verdict.WRONG and not flaw.sign.at_landmark and not self.flaw.sign.at_landmark)
-        )
+        return np.asarray(inside(positions, known) | ((excess < _CLEAR) & (not self.flaw.sign.at_landmark)))
 
     def written(self) -> Finding:
         positions, clear = np.concatenate(self.positions), np.concatenate(self.clear)

@@ -64,6 +64,9 @@ def _refined(examiner: Examiner, outcome: Outcome, flaw: Flaw, needs: frozenset[
         return Sign.LAYOUT
     if case.manner is not Manner.PLAIN or sign.at_landmark:
         return sign
+    summed = case.form.reduction(case.options) != "none"
+    if (summed and len(case.units) > 16) or case.units.width > 16:
+        return Sign.ACCUMULATOR
     gross = outcome.numbers.excess.max(initial=0) > 4 or case.dtype.eps > 1e-4
     if (
         SEEDED in needs
@@ -72,9 +75,6 @@ def _refined(examiner: Examiner, outcome: Outcome, flaw: Flaw, needs: frozenset[
         and (outcome.probe.kind is Kind.GRAD or not case.form.main.core)
     ):
         return Sign.COTANGENT
-    summed = case.form.reduction(case.options) != "none"
-    if (summed and len(case.units) > 16) or case.units.width > 16:
-        return Sign.ACCUMULATOR
     if summed and "reduction" in examiner.scope.free and flaw.verdict is Verdict.WRONG:
         total = replace(case, options={**case.options, **examiner.scope.reduced("sum")})
         if total.options != case.options:
