@@ -105,7 +105,7 @@ def _call(
         weight = as_factor("weight", weight, (input.shape[axis],))
     if not 0 <= (label_smoothing := as_constant("label_smoothing", label_smoothing)) <= 1:
         raise ValueError(f"label_smoothing is {label_smoothing}; pass a number from 0 to 1")
-    loss = SoftmaxLoss(settings_for(implementation))
+    loss = SoftmaxLoss(settings_for(implementation), even=label_smoothing == 1 and weight is None)
     return _Call(input, target, weight, loss, operator.index(ignore_index), reduction, label_smoothing)
 
 

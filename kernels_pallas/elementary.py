@@ -1,4 +1,4 @@
-"""exp and log1p in float32, in forms that Mosaic can lower and that keep their accuracy in the tails.
+"""Elementary functions in float32, in forms that Mosaic can lower and that keep their accuracy in the tails.
 
 `coarse` asks only for what a 16-bit result needs, in fewer instructions.
 """
@@ -36,6 +36,14 @@ def exponential(x: Array, coarse: bool = False) -> Exponential:
     deep = x < -_DEEP
     tail = jnp.where(deep, np.float32(math.exp(-_DEEP)), np.float32(1))
     return Exponential(jnp.exp(jnp.where(deep, x + _DEEP, x)), tail)
+
+
+def expm1(x: Array) -> Array:
+    """exp(x) − 1 for x ≤ 0, by its series near 0: Mosaic has no expm1."""
+    series = 1 + x * (1 / 10)
+    for n in range(9, 1, -1):
+        series = 1 + x * (1 / n) * series
+    return jnp.where(x > -1, x * series, jnp.exp(x) - 1)
 
 
 @functools.cache

@@ -188,7 +188,9 @@ class _Segment(softmax.Rows):
             store(edge.offset, edge.window)
 
 
-def run(problem: Problem, shape: Geometry, overwrite: bool, settings: Settings) -> Evaluation:
+def run(
+    algorithm: softmax.Algorithm, problem: Problem, shape: Geometry, overwrite: bool, settings: Settings
+) -> Evaluation:
     logits = problem.logits
     rows = len(logits)
 
@@ -201,7 +203,7 @@ def run(problem: Problem, shape: Geometry, overwrite: bool, settings: Settings) 
             shape,
             settings,
         )
-        loss = softmax.cross_entropy(segment, *per_row)
+        loss = algorithm(segment, *per_row)
 
         @pl.when(segment.rank == 0)
         def _() -> None:

@@ -77,13 +77,13 @@ class _ShortRows(softmax.Rows):
             store(self.classes - self._width, self._last)
 
 
-def run(problem: Problem, overwrite: bool, settings: Settings) -> Evaluation:
+def run(algorithm: softmax.Algorithm, problem: Problem, overwrite: bool, settings: Settings) -> Evaluation:
     logits = problem.logits
 
     def body(views: Tile) -> None:
         rows = _ShortRows(views, settings)
         per_row = map(rows.load_per_row, views.inputs[1:])
-        losses = softmax.cross_entropy(rows, *per_row)
+        losses = algorithm(rows, *per_row)
         mosaic.store(views.outputs[-1], losses, settings)
 
     gradients = [] if problem.cotangent is None else [jax.ShapeDtypeStruct(logits.shape, logits.dtype)]

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .elementary import exponential, log1p_ratio, reciprocal, weighted
+from .elementary import expm1, exponential, log1p_ratio, reciprocal, weighted
 
 #: The label of a row that is ignored.
 IGNORED = -1
@@ -125,8 +125,16 @@ class Rows(abc.ABC):
         return self.fold(Fold.MAX, lambda w: [jnp.where(w.classes == wanted, w.logits, -jnp.inf)])[0]
 
 
-def cross_entropy(rows: Rows, label: Array, label_share: Array, cotangent: Array | None = None) -> Array:
-    """Each row's loss. With a cotangent, also writes the gradient."""
+#: `cross_entropy`, with its static option bound. A kernel calls it with its rows and `Problem.per_row`.
+Algorithm = Callable[..., Array]
+
+
+def cross_entropy(rows: Rows, label: Array, label_share: Array, cotangent: Array | None = None, *, even: bool) -> Array:
+    """Each row's loss. With a cotangent, also writes the gradient.
+
+    `even` says that all classes have the same share, the label included. Then equal logits are the minimum,
+    and a small gradient near it needs a form of its own.
+    """
     uniform_share, coarse = rows.uniform_share, rows.coarse
     picked = rows.pick(label)
     (maximum,) = rows.fold(Fold.MAX, lambda window: [window.logits])
@@ -144,6 +152,8 @@ def cross_entropy(rows: Rows, label: Array, label_share: Array, cotangent: Array
             sums.append(weighted(window.smoothing, half_gap))
             if uniform_share is None:
                 sums += [jnp.where(top, window.smoothing, 0), jnp.where(top, 0, window.smoothing)]
+            elif even:
+                sums.append(expm1(gap))
         return sums
 
     lifted, ties, *smoothed = rows.fold(Fold.SUM, terms)
@@ -176,6 +186,10 @@ def cross_entropy(rows: Rows, label: Array, label_share: Array, cotangent: Array
             if window.smoothing is not None:
                 result -= rows.spread(cotangent) * window.smoothing
             result = jnp.where(gap == rows.spread(top_gap), rows.spread(top_gradient), result)
+            if even:
+                # p − 1/C is (e − mean e) / Σ e, and the ones in e and its mean cancel on paper.
+                mean = jnp.broadcast_to(rows.spread(smoothed[1] * (1 / rows.classes)), gap.shape)
+                result = jnp.where(mean > -0.5, rows.spread(scale) * (expm1(gap) - mean), result)
             return jnp.where(jnp.broadcast_to(rows.spread(label), gap.shape) == IGNORED, 0, result)
 
         rows.write(gradient)

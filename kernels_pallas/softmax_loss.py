@@ -1,6 +1,7 @@
 """Cross-entropy per row as a differentiable loss: its plain-JAX path, its derivatives and its batching."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -73,6 +74,9 @@ def _shares(logits: Array, label: Array, label_share: Array, smoothing: Array | 
 class SoftmaxLoss(derivatives.Loss):
     """A float32 loss per row, of the arguments `(logits, label, label_share)` and perhaps `smoothing`."""
 
+    #: Whether all classes have the same share, the label included.
+    even: bool
+
     def evaluate(
         self, cotangent: Array | None, args: Sequence[Array], *, value: bool, overwrite: bool = False
     ) -> Evaluation:
@@ -82,17 +86,18 @@ class SoftmaxLoss(derivatives.Loss):
         )
 
     def _solve(self, problem: Problem, overwrite: bool) -> Evaluation:
+        algorithm = functools.partial(softmax.cross_entropy, even=self.even)
         # With no rows, or a single class, a kernel has nothing to sweep.
         if self.settings.path is ExecutionPath.XLA or problem.logits.size == len(problem.logits):
             rows = _WholeRows(problem)
-            losses = softmax.cross_entropy(rows, *problem.per_row)
+            losses = algorithm(rows, *problem.per_row)
             return Evaluation(losses, rows.gradient)
 
         @jax.custom_batching.custom_vmap
         def kernel(problem: Problem) -> Evaluation:
             if shape := long_rows.geometry(problem.logits, self.settings):
-                return long_rows.run(problem, shape, overwrite, self.settings)
-            return short_rows.run(problem, overwrite, self.settings)
+                return long_rows.run(algorithm, problem, shape, overwrite, self.settings)
+            return short_rows.run(algorithm, problem, overwrite, self.settings)
 
         @kernel.def_vmap
         def batched(size: int, mapped: Any, problem: Problem) -> tuple[Evaluation, Any]:

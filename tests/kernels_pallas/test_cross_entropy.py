@@ -8,7 +8,7 @@ import pytest
 from oracle import kernels_pallas as kernels
 
 from . import exact
-from .exact import DTYPES, assert_accurate, wide
+from .exact import DTYPES, assert_accurate, mp, wide
 
 
 def hard_rows(dtype):
@@ -103,6 +103,22 @@ def test_the_sum_over_many_near_equal_classes_does_not_drift(implementation):
     y = np.array([1, 2])
     _, gradient = kernels.cross_entropy_value_and_grad(x, y, reduction="sum", implementation=implementation)
     assert_accurate(gradient, exact.cross_entropy(x, y).gradient, jnp.float32)
+
+
+@pytest.mark.parametrize("classes", [3, 2048])
+def test_full_smoothing_keeps_the_small_gradient_of_nearly_equal_logits(classes):
+    gaps = np.float32([1e-30, 1e-8, 1e-3, 0.9, 1.1, 30])
+    x = np.zeros((len(gaps), classes), np.float32)
+    x[:, 0] = gaps
+    _, gradient = kernels.cross_entropy_value_and_grad(
+        x, np.ones(len(gaps), np.int32), reduction="sum", label_smoothing=1, implementation="kernel"
+    )
+    first = exact.pointwise(lambda gap: 1 / (1 + (classes - 1) * mp.exp(-gap)) - mp.mpf(1) / classes, gaps)
+    assert_accurate(gradient[:, 0], first, jnp.float32)
+    # Each lower logit is a variable of its own: its own class moves by p (1 − p), and any other by p².
+    p = 1 / (np.exp(wide(gaps)) + classes - 1)
+    others = exact.Exact(-first.value / (classes - 1), wide(gaps) * p * (1 - p + (classes - 2) * p))
+    assert_accurate(gradient[:, 1], others, jnp.float32)
 
 
 def test_mean_divides_by_the_weights_of_counted_labels_with_classes_on_axis_one():
