@@ -25,6 +25,8 @@ Setting: TypeAlias = Mapping[str, Scalar]
 FIRST_ORDER = (Kind.VALUE, Kind.GRAD)
 _BULK_POINTS, _BULK_ROWS = 1 << 16, 1 << 13
 _EXACT_POINTS, _EXACT_ROWS = 3000, 192
+#: For a function that has to be called on one point at a time.
+_SINGLE_POINTS = 512
 #: One past, and one short of, the usual vector and block widths.
 _LENGTHS = (7, 33, 127, 1025)
 _WIDTHS = (1, 2, 8, 17, 129, 1031)
@@ -74,13 +76,15 @@ class Plan:
         """Edge points and bulk points under the default options."""
         edges = self.packed(points.edge_units(self.drawer("edges")))
         yield edges
-        yield replace(edges, manner=Manner.TRAINING, kinds=(Kind.VALUE,))
+        if not edges.piece:
+            yield replace(edges, manner=Manner.TRAINING, kinds=(Kind.VALUE,))
         exact = self.scope.dtype is DType.FLOAT64 or self.form.stable is None or edges.piece
         if self.form.main.core:
             count = max(16, (_EXACT_ROWS if exact else _BULK_ROWS) // self.scope.limits.multiple)
         else:
-            count = _EXACT_POINTS if exact else _BULK_POINTS
-        yield self.packed(points.bulk_units(self.drawer("bulk", width=min(5, self.form.widest)), count), bulk=not exact)
+            count = _SINGLE_POINTS if edges.piece else _EXACT_POINTS if exact else _BULK_POINTS
+        units = points.bulk_units(self.drawer("bulk", width=min(5, self.form.widest)), count)
+        yield self.packed(units, bulk=not exact, kinds=FIRST_ORDER if edges.piece else tuple(Kind))
 
     def options(self) -> Iterator[Case]:
         """Each value of each option alone, then all together, at the landmarks that they move."""

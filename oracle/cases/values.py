@@ -114,7 +114,8 @@ def spread(domain: Interval, dtype: DType, rng: np.random.Generator, count: int)
         wide = np.concatenate(
             [_mirrored(domain, wide[np.abs(exponents) < 128]), (wide * signs)[np.abs(exponents) >= 128]]
         )
-    wide = within(domain, dtype, wide[np.abs(wide) >= dtype.tiny])[:count]
+    wide = rng.permutation(within(domain, dtype, wide[np.abs(wide) >= dtype.tiny]))
+    wide = wide[: count if count >= len(wide) else count // 2]
     scales = rng.choice([1, 1, 4, 16], count) if math.isinf(domain.high - domain.low) else 1
     dense = dtype.round(ordinary(domain, rng, (count,)) * scales)
     dense = np.where(domain.contains(dense), dense, anchors(domain)[-1])

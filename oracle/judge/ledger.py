@@ -80,7 +80,7 @@ class Ledger:
     def __init__(self, like: str = "") -> None:
         self._like = like
         self._accounts: dict[str, _Account] = {}
-        self._counted: tuple[Case, Array] | None = None
+        self._counted: tuple[Case, tuple[Array, Array]] | None = None
 
     def account(self, quantity: str) -> _Account:
         return self._accounts.setdefault(quantity, _Account())
@@ -105,21 +105,27 @@ class Ledger:
         for rows in dismissed:
             worst[rows] = CONVENTION
         unsettled = per_unit(np.isnan(expected.tight), np.logical_or, False)
-        rows = self._distinct(outcome.case) if outcome.by_unit else np.arange(1)
+        rows, place = self._distinct(outcome.case) if outcome.by_unit else (np.arange(1), np.arange(1))
+        if len(rows) < len(place):
+            graded = np.flatnonzero(worst)
+            np.maximum.at(worst, rows[place[graded]], worst[graded])
         account.unsettled += int(unsettled[rows].sum())
         account.counts += np.bincount(worst[rows][~unsettled[rows]], minlength=len(GRADES))
         with np.errstate(all="ignore"):
             ulps = numbers.error / outcome.case.dtype.ulp(np.nan_to_num(expected.exact))
         account.max_ulp = max(account.max_ulp, float(ulps.max(initial=0, where=numbers.grades != CONVENTION)))
 
-    def _distinct(self, case: Case) -> Array:
-        """The first row of each distinct point."""
+    def _distinct(self, case: Case) -> tuple[Array, Array]:
+        """The first row of each distinct point, and each row's place among them."""
         if self._counted is None or self._counted[0] is not case:
-            self._counted = case, replace(case.units, arrays=case.units.tensors).distinct()[0]
+            self._counted = case, replace(case.units, arrays=case.units.tensors).distinct()
         return self._counted[1]
 
     def _file(self, examiner: Examiner, account: _Account, outcome: Outcome, flaw: Flaw, rows: Array) -> bool:
         """Put the rows down to known causes, or to a new one. False if exact arithmetic clears them."""
+        if len(rows) and outcome.by_unit:
+            # Copies of a point count once, unless only a later copy fails.
+            rows = rows[np.unique(self._distinct(outcome.case)[1][rows], return_index=True)[1]]
         positions, excess = _located(outcome, rows)
         rows = rows if len(rows) else np.arange(1)
         for cause in account.causes:

@@ -129,11 +129,13 @@ def read_signs(units: Units, dtype: DType, order: int, bad: Array, symptoms: Sym
         largest, smallest = magnitudes(units)
     position, marked = units.position, on_landmark(units, dtype)
     isolated = np.zeros(len(units), bool)
+    others = np.flatnonzero(~marked)
     for mark in np.unique(position[bad & marked])[:32]:
-        around = ~marked & (np.abs(position - mark) <= max(abs(mark), 1) / 2)
-        # A landmark is to blame only if the points around it are right.
-        if 4 * (bad & around).sum() <= around.sum():
-            isolated |= marked & (position == mark)
+        # A landmark is to blame only if the points next to it, on either side, are right.
+        here, gaps = marked & (position == mark), position[others] - mark
+        sides = [others[side][np.argsort(np.abs(gaps[side]), kind="stable")[:12]] for side in (gaps < 0, gaps > 0)]
+        if all(4 * bad[side].mean() <= bad[here].mean() for side in sides if len(side)):
+            isolated |= here
     offset = (largest >= 16 * np.maximum(np.abs(position), 1)) & (units.form.main.less is not None)
     usual = (largest <= 8) & (smallest >= 2**-6)
     pervasive = np.bool_(4 * (bad & usual).sum() > usual.sum())

@@ -22,6 +22,7 @@ from oracle.verdict import Verdict
 
 #: How often a packed case that raises is halved to reach the points that do not.
 _HALVINGS = 6
+_PADDED = 2048
 
 
 class Trial:
@@ -44,12 +45,16 @@ class Trial:
         """The `lead` dtype gets every case. Where each shape costs a compilation, the others share them out."""
         if not self.open():
             return []
-        self._run_all(self._plan.numerics())
-        seen = self._tour(template)
+        self._run_all(map(self._padded, self._plan.numerics()))
+        seen = self._tour(template, positions=lead or self._adapter.cost is Cost.NOTHING)
         plan, cost = self._plan, self._adapter.cost
         turn = STANDARD.index(self._scope.dtype) if self._scope.dtype in STANDARD else 0
         step = {Cost.NOTHING: 1, Cost.JIT: 1 if lead else 4, Cost.BUILD: 6 if lead else 24}[cost]
-        variety = itertools.chain(plan.options(), plan.combinations(), plan.structures())
+        structures = (
+            case if cost is Cost.NOTHING or case.settings - {"reduction"} else replace(case, kinds=FIRST_ORDER)
+            for case in plan.structures()
+        )
+        variety = itertools.chain(plan.options(), plan.combinations(), structures)
         self._run_all(itertools.islice(variety, turn % step, None, step))
         self._run_all(plan.accumulations())
         if lead or cost is Cost.NOTHING:
@@ -64,7 +69,7 @@ class Trial:
 
     def open(self, case: Case | None = None) -> bool:
         """Learn from an ordinary call what is offered. False if there is no point in going on."""
-        case = case or self._scope.fit(self._plan.plain())
+        case = case or self._scope.fit(self._padded(self._plan.plain()))
         if case is None:
             self._leave_out_all(self._scope.form.label or "every case", "outside the declared limits")
             return False
@@ -91,6 +96,15 @@ class Trial:
                     self._offered.remove(each)
                     self._ledger.leave_out(each.quantity, _named(each), why)
         return True
+
+    def _padded(self, case: Case) -> Case:
+        """Where each shape costs a compilation, the packed cases repeat their units up to one common length."""
+        count = len(case.units)
+        if self._adapter.cost is Cost.NOTHING or case.piece or len(case.batch) != 1 or not 0 < count < _PADDED:
+            return case
+        if case.form.reduction(case.options) != "none" or case.units.width > 8:
+            return case
+        return replace(case, arrays=case.with_units(case.units.take(np.arange(_PADDED) % count)).arrays)
 
     def _essential(self, probe: Probe) -> bool:
         return probe == Probe(Kind.GRAD, self._scope.form.main.name) and not self._scope.form.backward
@@ -150,16 +164,16 @@ class Trial:
         ordinary = self._scope.fit(self._plan.packed(drawer.units(2)))
         return ordinary is not None and self._examiner.examine(ordinary, [VALUE])[VALUE].failure is None
 
-    def _tour(self, template: Result) -> list[Sight]:
+    def _tour(self, template: Result, *, positions: bool) -> list[Sight]:
         """The landmarks and the non-finite inputs: graded, recorded, and tried at two places in a tensor."""
         units, seen = self._plan.tour(), []
         for part in (units.take(~units.non_finite), units.take(units.non_finite)):
             if not len(part):
                 continue
             case = self._plan.packed(part)
-            for outcome in self.judge(case).values():
+            for outcome in self.judge(self._padded(case)).values():
                 seen += sights(outcome, template)
-            if self._adapter.cost is Cost.NOTHING and case.piece is None and not self._crashed:
+            if positions and self._adapter.cost is not Cost.BUILD and case.piece is None and not self._crashed:
                 self._check_positions(replace(case, kinds=FIRST_ORDER))
         return seen
 
