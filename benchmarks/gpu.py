@@ -54,7 +54,8 @@ class Runner:
                 process_group=0,
             )
             try:
-                return process.wait(deadline)
+                # The interpreter is slow, and a rehearsal may have few cores.
+                return process.wait(deadline * (10 if self.rehearsal else 1))
             except subprocess.TimeoutExpired:
                 return None
             finally:
@@ -95,8 +96,9 @@ def run_compare(runner: Runner, op: str) -> tuple[str, str, str]:
 
 def run_checks(runner: Runner) -> list[tuple[str, str, str]]:
     """They spend their time compiling on the CPU, so they run side by side."""
+    files = [file for file in TEST_FILES if not (runner.rehearsal and file == "test_on_gpu.py")]
     with concurrent.futures.ThreadPoolExecutor(1 if runner.rehearsal else len(TEST_FILES) + len(OPS)) as pool:
-        jobs = [pool.submit(run_tests, runner, file) for file in TEST_FILES]
+        jobs = [pool.submit(run_tests, runner, file) for file in files]
         jobs += [pool.submit(run_compare, runner, op) for op in OPS]
     return [job.result() for job in jobs]
 

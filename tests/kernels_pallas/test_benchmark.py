@@ -44,6 +44,6 @@ def test_targets_are_judged_against_the_faster_copy_and_a_missing_peer_is_no_pas
 
 
 def test_a_stage_that_runs_late_is_stopped_and_keeps_its_output(load, tmp_path):
-    runner = load("gpu").Runner(tmp_path, rehearsal=True)
-    assert runner.run("late", ["-uc", "import time; print('first'); time.sleep(60)"], deadline=1) is None
+    runner = load("gpu").Runner(tmp_path, rehearsal=False)
+    assert runner.run("late", ["-uc", "import time; print('first'); time.sleep(60)"], deadline=2) is None
     assert runner.lines("late") == ["first"]
