@@ -3,18 +3,24 @@
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
-from oracle.adapters import jax_bindings, pallas_bindings
+from oracle.adapters import jax_bindings, paddle_bindings, pallas_bindings
 from oracle.adapters.backend import Backend, BoundBackend, TorchBackend
+from oracle.adapters.decomposed import Decomposed
 from oracle.errors import OracleError, summary, unknown
 
 DEFAULT = ("torch", "jax")
+_PADDLE = (paddle_bindings.IMPORTS, paddle_bindings.BINDINGS, ("paddle", "pip install paddlepaddle"))
 
 BUILT_IN: dict[str, Backend] = {
     backend.name: backend
     for backend in (
         TorchBackend("torch", "torch_eager:TorchAdapter"),
+        TorchBackend("torch-compile", "torch_compile:CompiledAdapter"),
+        Decomposed(TorchBackend("torch-decomp", "torch_decomp:DecomposedAdapter")),
         BoundBackend("jax", "jax_jit:JaxAdapter", jax_bindings.IMPORTS, jax_bindings.BINDINGS),
         BoundBackend("jax-eager", "jax_jit:EagerJaxAdapter", jax_bindings.IMPORTS, jax_bindings.BINDINGS),
+        BoundBackend("paddle", "paddle_eager:PaddleAdapter", *_PADDLE),
+        Decomposed(BoundBackend("paddle-prim", "paddle_prim:PrimAdapter", *_PADDLE)),
         BoundBackend("pallas", "pallas:PallasAdapter", pallas_bindings.IMPORTS, pallas_bindings.BINDINGS),
     )
 }

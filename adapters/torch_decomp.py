@@ -1,0 +1,59 @@
+"""torch's functions, with each operator of the forward and backward passes replaced by its decomposition."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from oracle.adapters.base import plain_source
+from oracle.adapters.torch_eager import TorchAdapter
+from oracle.case import Case, Manner
+from oracle.observation import Observation
+from oracle.probe import Probe
+
+
+def decomposing() -> Any:
+    """A context in which operators run as their entries in torch's decomposition table, or not at all."""
+    from torch._decomp import decomposition_table
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    def only_moves_data(op: Any) -> bool:
+        name = op.overloadpacket.__name__
+        makes = name.endswith("_like") or name.lstrip("_").startswith("new_")
+        answers = not any("Tensor" in str(each.type) for each in op._schema.returns)
+        return bool(op.is_view or op._schema.is_mutable or makes or answers or name in ("clone", "_to_copy"))
+
+    class Decomposing(TorchDispatchMode):
+        depth = 0
+
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            kwargs, core = kwargs or {}, torch.Tag.core in op.tags or op.namespace == "prims"
+            computes = any(isinstance(x, torch.Tensor) for x in args) and not only_moves_data(op)
+            # As in a compiler, the core operators that a decomposition is written in stay whole.
+            if not computes or (core and (self.depth or op not in decomposition_table)):
+                return op(*args, **kwargs)
+            self.depth += 1
+            try:
+                with self:
+                    result = decomposition_table.get(op, op.decompose)(*args, **kwargs)
+            finally:
+                self.depth -= 1
+            if result is NotImplemented and not self.depth:
+                raise NotImplementedError(f"torch has no decomposition of {op}")
+            return op(*args, **kwargs) if result is NotImplemented else result
+
+    return Decomposing()
+
+
+class DecomposedAdapter(TorchAdapter):
+    # Writing into a tensor, and vmap, take operators of their own, which a compiler rewrites before it decomposes.
+    manners = TorchAdapter.manners - {Manner.OUT, Manner.INPLACE, Manner.VMAP}
+
+    def observe(self, case: Case, probes: Sequence[Probe]) -> Observation:
+        with decomposing():
+            return super().observe(case, probes)
+
+    def snippet(self, case: Case, probe: Probe) -> tuple[str, str]:
+        setup, body = super().snippet(case, probe)
+        return f"{setup}\n{plain_source(decomposing)}\n", f"with decomposing():\n{textwrap.indent(body, '    ')}"

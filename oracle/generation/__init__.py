@@ -1,0 +1,1 @@
+"""Valid and invalid argument tuples from specs, and the calibration of specs against backends."""

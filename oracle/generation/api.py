@@ -1,0 +1,115 @@
+"""`oracle.generate` and `oracle.calibrate`."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from oracle.cases.scope import Scope
+from oracle.declared import Limits
+from oracle.dtypes import STANDARD, DType
+from oracle.errors import OracleError, unknown
+from oracle.generation.calibration import Calibration, Fit
+from oracle.generation.calibrator import calibrate_jobs
+from oracle.generation.invalid import broken
+from oracle.generation.sample import Sample, converter, has_x64, require_x64
+from oracle.generation.valid import ValidCalls
+from oracle.loading import import_path_restored
+from oracle.progress import progress
+from oracle.report import environment
+from oracle.request import Names, check_pins, listed, requested, resolve_op
+from oracle.spec import Form, Op, Scalar
+from oracle.workers import Isolation, Pool
+
+#: Without a count, each way of breaking a constraint is tried on this many valid calls.
+_EACH_WAY = 4
+
+
+def generate(
+    op: Op | str,
+    count: int | None = None,
+    *,
+    valid: bool = True,
+    dtype: Names = None,
+    framework: str = "numpy",
+    seed: int = 0,
+    set: Mapping[str, Scalar] | None = None,
+    omit: Names = None,
+) -> Iterator[Sample]:
+    """Argument tuples for the op, each with a signature of its own.
+
+    Without a `count`, enough of them to cover every pair of settings or, if not `valid`, every constraint.
+    `set` pins options, and `omit` names options and optional tensors that are never passed.
+    """
+    found, pins, omitted = resolve_op(op), dict(set or {}), listed(omit)
+    converter(framework)
+    if count is not None and (not isinstance(count, int) or count < 0):
+        raise OracleError(f"the count cannot be {count!r}; give a whole number, 0 or more")
+    check_pins([found], pins)
+    for name in omitted:
+        if name not in found.optional:
+            raise unknown(f"optional {found.name} argument", name, found.optional)
+    dtypes, streams = _dtypes(dtype, framework), []
+    for form in found.forms:
+        if _has_settings(form, pins, omitted):
+            free = tuple(name for name in form.optional if name not in (*pins, *omitted, *form.selectors))
+            streams.append(ValidCalls(Scope(form, dtypes[0], seed, free, pins), dtypes))
+    if not streams:
+        raise OracleError(f"no call of {found.name} has those settings; pin or omit fewer of its arguments")
+    samples = _in_turn(each if count is not None else itertools.islice(each, each.covering) for each in streams)
+    if not valid:
+        samples = broken(found, samples, _EACH_WAY if count is None else None)
+    samples = itertools.islice(samples, count)
+    return samples if framework == "numpy" else (sample.to(framework) for sample in samples)
+
+
+def _has_settings(form: Form, pins: Mapping[str, Scalar], omitted: Sequence[str]) -> bool:
+    """Whether the form takes what is pinned, and can do without what is omitted."""
+    options = form.options
+    chosen = all(pins.get(name, options[name].default) == options[name].default for name in form.selectors)
+    needed = any(options[name].required for name in omitted if name in options)
+    return chosen and not needed and all(name in options or name in form.tensors for name in pins)
+
+
+def _dtypes(names: Names, framework: str) -> list[DType]:
+    dtypes, jax = list(dict.fromkeys(map(DType.parse, listed(names)))), framework.strip().lower() == "jax"
+    if jax and DType.FLOAT64 in dtypes:
+        require_x64()
+    return dtypes or [each for each in STANDARD if each is not DType.FLOAT64 or not jax or has_x64()]
+
+
+def _in_turn(streams: Iterable[Iterable[Sample]]) -> Iterator[Sample]:
+    return (sample for turn in itertools.zip_longest(*streams) for sample in turn if sample is not None)
+
+
+@import_path_restored()
+def calibrate(
+    op: Op | str | Sequence[Op | str] | None = None,
+    impl: Callable[..., Any] | str | None = None,
+    *,
+    backend: Names = None,
+    dtype: Names = None,
+    device: str | None = None,
+    strict: bool = False,
+    seed: int = 0,
+    set: Mapping[str, Scalar] | None = None,
+    framework: str | None = None,
+    rename: Mapping[str, str] | None = None,
+    limits: Limits | Mapping[str, Any] | None = None,
+    all: bool = False,
+    isolation: Isolation | None = None,
+) -> Calibration:
+    """Hold specs against backends: valid calls run and give the right shape and dtype, and invalid ones raise.
+
+    An invalid call that is accepted is reported, and fails only if `strict`. The arguments are those of `compare`.
+    """
+    if not (listed(op) or all):
+        raise OracleError("no op to calibrate; name one, as in `calibrate bce_with_logits`, or pass --all")
+    own: dict[str, Any] = {"framework": framework, "rename": rename, "limits": limits}
+    settings: dict[str, Any] = {"device": device, "strict": strict, "seed": seed}
+    jobs = requested(op, impl, backend=backend, dtype=dtype, set=set, all=all, **own, **settings).jobs
+    groups = [list(group) for _, group in itertools.groupby(jobs, lambda job: (id(job.op), id(job.backend)))]
+    finished: Iterable[tuple[int, Fit]] = enumerate(map(calibrate_jobs, groups))
+    if isolation:
+        finished = Pool(calibrate_jobs, groups, isolation, lambda group: group[0].backend_name)
+    fits = dict(progress(finished, len(groups), "calibrating"))
+    return Calibration(tuple(fits[index] for index in range(len(groups))), environment(**settings, set=dict(set or {})))

@@ -1,0 +1,128 @@
+"""Hand one op's generated calls to one backend, and see what it does with each."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from oracle.case import Case
+from oracle.cases.plan import Plan
+from oracle.declared import Limits
+from oracle.dtypes import DType
+from oracle.generation.calibration import Call, Fit, Response
+from oracle.generation.invalid import broken
+from oracle.generation.sample import Sample
+from oracle.generation.valid import ValidCalls
+from oracle.judge.calls import call
+from oracle.judge.examine import Examiner
+from oracle.observation import Cost, Failure, Reading, Why
+from oracle.probe import VALUE, Kind
+from oracle.request import Job, resolve_op
+from oracle.runner import NotOffered, examiner_of
+from oracle.spec import Form
+from oracle.units import COTANGENT, Units
+
+#: How many valid calls each way of breaking a constraint is tried on.
+_EACH_WAY = 2
+#: Where each call costs a C++ build, one in this many is made.
+_BUILD_STEP = 8
+
+
+@dataclass(frozen=True, eq=False)
+class _AsWritten(Case):
+    """A case that need not be valid, and whose options reach the backend as they are spelled."""
+
+    def __post_init__(self) -> None:
+        """Its by-products are the sample's own."""
+
+    @cached_property
+    def settings(self) -> frozenset[str]:
+        # True == 1 == 1.0, so equality would take them all for the default.
+        changed = (name for name, value in self.options.items() if repr(value) != repr(self.form.defaults[name]))
+        return frozenset(changed) | (frozenset(self.tensors) - frozenset(self.form.required))
+
+
+@dataclass(frozen=True, eq=False)
+class _Invalid(_AsWritten):
+    @cached_property
+    def units(self) -> Units:
+        """Its tensors may not line up as units, and adapters only ask which ones there are."""
+        return Units(self.form, self.arrays, self.options)
+
+
+def _case(sample: Sample) -> Case:
+    arrays = {name: x if x.dtype == np.int64 else x.astype(float) for name, x in sample.tensors.items()}
+    kind = _AsWritten if sample.valid else _Invalid
+    seeded = {**arrays, COTANGENT: np.ones(sample.shape)}
+    return kind(sample.form, sample.dtype, seeded, sample.all_options, kinds=(Kind.VALUE,))
+
+
+def calibrate_jobs(jobs: Sequence[Job]) -> Fit:
+    """The jobs are those of one op and one backend, one for each dtype."""
+    op, calls, uncovered = resolve_op(jobs[0].op), list[Call](), dict[str, str]()
+    for form in op.forms:
+        examiners = list(_offered(jobs, form, uncovered, secondary=bool(calls)))
+        if not examiners:
+            continue
+        examiner = examiners[0]
+        scope = examiner.scope
+        for name in form.optional:
+            if name not in (*scope.free, *scope.always, *jobs[0].pins, *form.selectors):
+                uncovered[name] = f"held at {scope.pins[name]!r}" if name in scope.pins else f"takes no {name}"
+        stream = ValidCalls(scope, [each.scope.dtype for each in examiners])
+        valid = list(itertools.islice(stream, stream.covering))
+        if examiner.adapter.cost is Cost.BUILD:
+            uncovered["most valid calls"] = "each takes a compilation"
+            valid = valid[::_BUILD_STEP]
+        made = [_valid_call(examiner, sample) for sample in valid]
+        # An error proves nothing if the call would have raised unbroken too.
+        sound = [sample for sample, each in zip(valid, made, strict=True) if each.response is Response.RAN]
+        calls += [*made, *(_invalid_call(examiner, sample) for sample in broken(op, sound, _EACH_WAY))]
+    return Fit(op.name, jobs[0].backend_name, tuple(calls), uncovered, jobs[0].strict)
+
+
+def _offered(jobs: Sequence[Job], form: Form, uncovered: dict[str, str], *, secondary: bool) -> Iterator[Examiner]:
+    """An examiner for each dtype in which an ordinary call is not refused. A `secondary` form may be missing."""
+    for job in jobs:
+        try:
+            examiner = examiner_of(job, form)
+        except NotOffered as reason:
+            uncovered[_named(form, job.dtype)] = str(reason)
+            continue
+        plain = examiner.scope.fit(Plan(examiner.scope).plain())
+        result = call(examiner.adapter, plain, [VALUE]).results[VALUE] if plain else None
+        optional = secondary and job.backend_name == "impl"
+        if isinstance(result, Failure) and result.why is not Why.CRASHED and (result.sounds_refused or optional):
+            uncovered[_named(form, job.dtype)] = result.message
+        else:
+            yield examiner
+
+
+def _named(form: Form, dtype: DType) -> str:
+    return f"{dtype} {form.label}".strip()
+
+
+def _valid_call(examiner: Examiner, sample: Sample) -> Call:
+    case, made = _case(sample), Call(sample.signature, None, Response.RAN)
+    if limit := examiner.scope.limits != Limits() and examiner.scope.excess(case):
+        return replace(made, response=Response.UNCOVERED, detail=f"outside the declared {limit}")
+    match call(examiner.adapter, case, [VALUE]).results[VALUE]:
+        case Failure(why, message):
+            response = {Why.CRASHED: Response.CRASHED, Why.REFUSED: Response.UNCOVERED}.get(why, Response.REJECTED)
+            return replace(made, response=response, detail=message)
+        case Reading(values, _) if values.shape != sample.shape:
+            return replace(made, response=Response.WRONG_SHAPE, detail=f"shape {values.shape}, not {sample.shape}")
+        case Reading(_, dtype) if dtype != sample.dtype:
+            return replace(made, response=Response.WRONG_DTYPE, detail=f"{dtype}, not {sample.dtype}")
+    return made
+
+
+def _invalid_call(examiner: Examiner, sample: Sample) -> Call:
+    result = call(examiner.adapter, _case(sample), [VALUE]).results[VALUE]
+    if isinstance(result, Reading):
+        detail = f"returned {result.dtype}{list(result.values.shape)}"
+        return Call(sample.signature, sample.breaks, Response.ACCEPTED, detail)
+    response = Response.CRASHED if result.why is Why.CRASHED else Response.RAISED
+    return Call(sample.signature, sample.breaks, response, result.message)
