@@ -1,0 +1,101 @@
+"""A sweep on one screen."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from oracle.literals import brief
+from oracle.render.console import STYLES, grid, plain
+from oracle.render.report import _closing, describe
+from oracle.results import Result
+from oracle.sweeping.profile import Binade, Profile, Stretch, Sweep
+from oracle.verdict import Verdict
+
+Columns: TypeAlias = Sequence[tuple[Result, Profile]]
+
+_RANGES, _BINADES, _CAUSES = 3, 3, 3
+
+
+def render(sweep: Sweep, *, verbose: bool = False) -> Group:
+    parts: list[RenderableType] = []
+    pins = " ".join(f"{name}={value}" for name, value in sweep.report.environment.get("set", {}).items())
+    pairs = zip(sweep.results, sweep.profiles, strict=True)
+    for _, group in itertools.groupby(pairs, lambda pair: (pair[0].backend, pair[0].dtype)):
+        columns = list(group)
+        parts.append(_heading(*columns[0], pins))
+        if graded := [each for each in columns if each[0].points]:
+            parts += [_summary(graded), *_ranges(graded, verbose), *_binades(graded, verbose)]
+        parts += [*_left_out(columns), Text("")]
+    causes = sweep.report.causes
+    shown = causes if verbose else causes[:_CAUSES]
+    for cause in shown:
+        parts += describe(cause, with_snippet=verbose)
+    return Group(*parts, *[Text("")] * bool(shown), _closing(sweep.report, len(causes) - len(shown), verbose))
+
+
+def _heading(result: Result, profile: Profile, pins: str) -> Text:
+    noun = "pairs" if len(profile.swept) > 1 else "inputs"
+    return Text.assemble(
+        plain(f"{result.op} {pins}".strip(), "bold"),
+        plain(f" on {result.backend} ({result.runs_on}): {result.points:,} {result.dtype} {noun}"),
+    )
+
+
+def _summary(columns: Columns) -> RenderableType:
+    """The verdicts, and the histogram without its empty bins."""
+    table = grid("", *(result.quantity for result, _ in columns), right=range(1, len(columns) + 1))
+    table.add_row("verdict", *(Text(str(result.verdict), STYLES[result.verdict]) for result, _ in columns))
+    table.add_row("worst ULPs", *(brief(result.max_ulp, digits=3) for result, _ in columns))
+    below = 0.0
+    for bins in zip(*(profile.histogram for _, profile in columns), strict=True):
+        edge = bins[0].ulps
+        if any(each.points for each in bins):
+            label = f"up to {edge:,g} ULPs" if edge < 1e5 else f"up to {edge:,.0f} ULPs"
+            table.add_row(label if math.isfinite(edge) else f"over {below:,.0f} ULPs", *(f"{x.points:,}" for x in bins))
+        below = edge
+    if any(conventions := [result.counts[Verdict.CONVENTION] for result, _ in columns]):
+        table.add_row("conventions", *(f"{count:,}" for count in conventions))
+    return table
+
+
+def _interval(part: Stretch | Binade, result: Result) -> str:
+    low, high = (brief(end, result.dtype) for end in (part.low, part.high))
+    return low if low == high else f"[{low}, {high}]"
+
+
+def _ranges(columns: Columns, verbose: bool) -> Iterator[RenderableType]:
+    table = grid("", "", "inputs", "where", right=[2])
+    for result, profile in columns:
+        for verdict, stretches in profile.ranges.items():
+            if verbose or verdict != Verdict.ACCURATE:
+                largest = sorted(stretches, key=lambda each: -each.points)[: None if verbose else _RANGES]
+                texts = ["some of " * (not x.solid) + _interval(x, result) for x in stretches if x in largest]
+                more = len(stretches) - len(largest)
+                where = ", ".join(texts) + f" and {more} more" * bool(more)
+                count = f"{sum(each.points for each in stretches):,}"
+                table.add_row(plain(result.quantity), Text(verdict, STYLES[Verdict(verdict)]), count, plain(where))
+    if table.rows:
+        yield from (Text(""), table)
+
+
+def _binades(columns: Columns, verbose: bool) -> Iterator[RenderableType]:
+    table = grid("", "binade" if verbose else "worst binades", "ULPs", "at", right=[2])
+    for result, profile in columns:
+        worst = sorted((each for each in profile.binades if each.max_ulp), key=lambda each: -each.max_ulp)
+        for each in profile.binades if verbose else worst[:_BINADES]:
+            ulps = Text(brief(each.max_ulp, digits=3), STYLES[each.verdict])
+            at = ", ".join(brief(value, result.dtype) for value in each.at.values())
+            span = f"[{brief(each.low, digits=3)}, {brief(each.high, digits=3)}]"
+            table.add_row(plain(result.quantity), plain(span), ulps, plain(at))
+    if table.rows:
+        yield from (Text(""), table)
+
+
+def _left_out(columns: Columns) -> Iterator[RenderableType]:
+    gaps = dict.fromkeys(f"{what} ({why})" for result, _ in columns for what, why in result.uncovered.items())
+    if gaps:
+        yield plain(f"Not checked: {'; '.join(gaps)}.", "dim")

@@ -1,0 +1,1 @@
+"""Check a pointwise op at every bit pattern of its input."""

@@ -1,0 +1,139 @@
+"""`oracle.sweep`."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from oracle.cluster import run_on_cluster
+from oracle.declared import Limits
+from oracle.dtypes import DType
+from oracle.errors import OracleError
+from oracle.progress import progress
+from oracle.report import Report, environment
+from oracle.request import Names, chosen_backends, listed, plan_jobs
+from oracle.spec import Op, Scalar
+from oracle.sweeping.jobs import Answer, Task, run_task
+from oracle.sweeping.journal import Journal
+from oracle.sweeping.profile import Sweep
+from oracle.sweeping.shard import Harvest, gathered
+from oracle.sweeping.survey import Block, Survey, survey_of
+from oracle.workers import Isolation, Pool
+
+
+def sweep(
+    op: Op | str,
+    impl: Callable[..., Any] | str | None = None,
+    *,
+    dtype: Names,
+    backend: Names = None,
+    set: Mapping[str, Scalar] | None = None,
+    range: Any = None,
+    pairs: bool = False,
+    device: str | None = None,
+    strict: bool = False,
+    framework: str | None = None,
+    rename: Mapping[str, str] | None = None,
+    limits: Limits | Mapping[str, Any] | None = None,
+    values_only: bool = False,
+    resume: str | Path | bool = False,
+    scheduler: str | None = None,
+    isolation: Isolation | None = None,
+) -> Sweep:
+    """Check the value and the gradient at every bit pattern of a pointwise op's input. The arguments are the flags.
+
+    `range` is (low, high), or for pairs a list of two. `resume` is a file for the progress, or True for one in the
+    cache. It runs in this process, so that any function will do, unless `resume`, `scheduler` or `isolation` is given.
+    """
+    if not (dtypes := list(dict.fromkeys(map(DType.parse, listed(dtype))))):
+        raise OracleError("no dtype to sweep; name one, as in --dtype bfloat16")
+    backends = chosen_backends(backend, impl, framework, rename, limits, set)
+    settings: dict[str, Any] = {"device": device, "strict": strict, "values_only": values_only}
+    # Planned in a dtype that `compare` has, for its checks of everything else.
+    jobs = plan_jobs([op], backends, DType.FLOAT32, pins=set, **settings)
+    ranges = _ranges(range)
+    surveys = [survey_of(replace(job, dtype=each), ranges, pairs=pairs) for job in jobs for each in dtypes]
+    journal = Journal(surveys, None if resume is True else resume) if resume else None
+    # A process that has already imported the implementation could not tell whether its file was edited since.
+    answers = _Run(surveys, isolation or (Isolation() if resume else None), scheduler, journal).answers()
+    results, profiles = zip(*(each for answer in answers for each in answer.conclusions), strict=True)
+    described = environment(**settings, set=dict(set or {}), range=ranges, pairs=pairs)
+    return Sweep(Report(results, (), described), profiles)
+
+
+def _ranges(given: Any) -> list[Any]:
+    if given is None:
+        return []
+    several = isinstance(given, list | tuple) and all(isinstance(each, list | tuple | str) for each in given)
+    return list(given) if several else [given]
+
+
+@dataclass(frozen=True)
+class _Run:
+    surveys: Sequence[Survey]
+    isolation: Isolation | None
+    scheduler: str | None
+    journal: Journal | None
+
+    def answers(self) -> list[Answer]:
+        """One for each survey. A short one is swept and concluded in a single task."""
+        shards = [survey.shards() for survey in self.surveys]
+        journal = self.journal if any(len(each) > 1 for each in shards) else None
+        if journal:
+            self._take_up(journal)
+        tasks = [
+            Task(survey, last=True, earlier=self._harvest(at, own, journal), trace=() if journal else None)
+            if len(own) > 1
+            else Task(survey, own[0], last=True)
+            for at, (survey, own) in enumerate(zip(self.surveys, shards, strict=True))
+        ]
+        answers = self._all(tasks, "judging")
+        if journal:
+            for answer in answers:
+                journal.watch(answer.sources)
+            journal.remove()
+        return answers
+
+    def _each(self, tasks: Sequence[Task]) -> Generator[tuple[int, Answer], None, None]:
+        if self.scheduler is not None:
+            yield from run_on_cluster(run_task, tasks, self.scheduler, self.isolation)
+        elif self.isolation:
+            yield from Pool(run_task, tasks, self.isolation)
+        else:
+            yield from enumerate(map(run_task, tasks))
+
+    def _all(self, tasks: Sequence[Task], title: str) -> list[Answer]:
+        done = dict(progress(self._each(tasks), len(tasks), title))
+        return [done[index] for index in sorted(done)]
+
+    def _take_up(self, journal: Journal) -> None:
+        """Keep the saved shards only if the implementation is still the one that they came from."""
+        journal.load()
+        tasks = [Task(self.surveys[int(at)], trace=list(journal.sources)) for at in journal.behaviours]
+        for answer, behaviour in zip(self._all(tasks, "resuming"), journal.behaviours.values(), strict=True):
+            if edited := next(
+                (path for path, old in journal.sources.items() if not old or answer.sources[path] != old), None
+            ):
+                return journal.forget(f"is from before {edited} changed")
+            if answer.behaviour != behaviour:
+                return journal.forget("is from an implementation that gave other results")
+
+    def _harvest(self, at: int, shards: Sequence[Sequence[Block]], journal: Journal | None) -> Harvest:
+        survey, done = self.surveys[at], journal.finished(at) if journal else {}
+        if done:
+            print(f"resuming: {len(done)} of {len(shards)} shards are done", file=sys.stderr)
+        waiting = [index for index, _ in enumerate(shards) if index not in done]
+        tasks = [Task(survey, shards[index], trace=() if journal else None) for index in waiting]
+        title = f"sweeping {survey.job.backend_name} in {survey.job.dtype}"
+        with contextlib.closing(self._each(tasks)) as answers:
+            for index, answer in progress(answers, len(shards), title, len(done)):
+                done[waiting[index]] = answer.harvest
+                # Each further crash would cost a new process.
+                if answer.harvest.crashed:
+                    break
+                if journal:
+                    journal.watch(answer.sources)
+                    journal.add(at, waiting[index], answer.harvest, answer.behaviour)
+        return gathered([done[index] for index in sorted(done)])

@@ -1,0 +1,55 @@
+"""Exact results for more consecutive float32 inputs than exact arithmetic can take one by one.
+
+There are 2^24 subnormals. Knots get exact results, and a stretch between two is halved until its middle lies on
+their line, in the result, its slack and its conventions alike.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from oracle.dtypes import Array, DType
+from oracle.exact.truth import exact_truth
+from oracle.probe import Probe
+from oracle.truth import Truth
+from oracle.units import Units
+
+_FIRST_KNOTS = 17
+#: How far a middle may be off the line, in roundings. Halving leaves a quarter of that.
+_TOLERANCE = 2.0**-6
+
+
+def bracketed_truth(units: Units, probes: Sequence[Probe], dtype: DType) -> Truth:
+    """The units differ only in their main tensor, which ascends."""
+    truth, inputs = Truth(units, probes), units.arrays[units.form.main.name]
+    matrix, known = truth.matrix, np.zeros(len(units), bool)
+
+    def solve(index: Array) -> None:
+        matrix[..., index], known[index] = exact_truth(units.take(index), probes, dtype).matrix, True
+
+    def line(low: Array, high: Array, at: Array) -> Array:
+        a, b = matrix[..., low], matrix[..., high]
+        return np.where(a == b, a, a + (b - a) * ((inputs[at] - inputs[low]) / (inputs[high] - inputs[low])))
+
+    solve(knots := np.unique(np.linspace(0, len(units) - 1, _FIRST_KNOTS).astype(int)))
+    low, high = knots[:-1], knots[1:]
+    while (wide := high - low > 1).any():
+        low, high = low[wide], high[wide]
+        solve(middle := (low + high) // 2)
+        bent = ~_agree(matrix[..., middle], line(low, high, middle), dtype)
+        low, high = np.r_[low[bent], middle[bent]], np.r_[middle[bent], high[bent]]
+    knots, rest = np.flatnonzero(known), np.flatnonzero(~known)
+    after = np.searchsorted(knots, rest)
+    matrix[..., rest] = line(knots[after - 1], knots[after], rest)
+    return truth
+
+
+def _agree(exact: Array, guess: Array, dtype: DType) -> Array:
+    """Both are (field, probe, point)."""
+    rounding = dtype.eps * np.abs(exact[0]) + dtype.tiny
+    allowed = _TOLERANCE * np.stack([rounding, *[rounding + exact[1]] * 3])
+    close = (np.isfinite(exact) & (np.abs(exact - guess) <= allowed)) | (exact == guess)
+    undefined = np.isnan(exact[1]) & np.isnan(guess[1])
+    # Far beyond the dtype's range, only the sign matters.
+    beyond = np.isfinite(guess[0]) & (np.minimum(exact[0] * np.sign(guess[0]), np.abs(guess[0])) > 4 * dtype.max)
+    return np.asarray((close.all(axis=0) | undefined | beyond).all(axis=0))

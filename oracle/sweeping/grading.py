@@ -1,0 +1,188 @@
+"""Grade a block, by the cheapest source that may judge each point.
+
+The JAX reference clears most points. The rest get `compare`'s own expectations: from exact arithmetic wherever a
+convention can apply, and from the reference only once exact arithmetic has borne it out on a sample.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from oracle.case import Case
+from oracle.cases.plan import FIRST_ORDER
+from oracle.dtypes import Array, DType
+from oracle.exact.truth import exact_truth
+from oracle.expected import Expectations
+from oracle.judge.outcome import Numbers
+from oracle.probe import Probe
+from oracle.spec import invoke
+from oracle.sweeping.bracket import bracketed_truth
+from oracle.sweeping.calls import Results
+from oracle.sweeping.screen import SUSPECT, Reference, Screen
+from oracle.truth import Truth
+from oracle.units import Units
+from oracle.verdict import ACCURATE, CONVENTION, GRADES, Expected
+
+#: Beyond the grades' ranks: no exact result was found, and no result was returned.
+UNSETTLED, MISSED = len(GRADES), len(GRADES) + 1
+#: So few points are quicker in exact arithmetic than by any other way.
+_FEW = 256
+#: Of each grade that the reference gives in a block, this many points and the worst are put to exact arithmetic.
+_SAMPLE = 16
+#: Within this many roundings of a landmark, a comparison can go either way.
+_NEAR = 8
+
+
+@dataclass
+class Marks:
+    """One probe's results at each point of a block."""
+
+    #: The error in ULPs; negative for a convention, and where there is no verdict.
+    ulps: Array
+    #: None if all are accurate.
+    ranks: Array | None = None
+
+    def put(self, index: Any, other: "Marks") -> None:
+        if self.ranks is None:
+            self.ranks, self.ulps = np.zeros(len(self.ulps), np.int8), self.ulps.astype(float)
+        self.ranks[index], self.ulps[index] = other.ranks, other.ulps
+
+
+Sheet: TypeAlias = dict[Probe, Marks]
+
+
+class _Given(Expectations):
+    """`compare`'s expectations, from a truth that is already at hand."""
+
+    def __init__(self, units: Units, truth: Truth, dtype: DType) -> None:
+        self.case = Case.of(units, dtype, kinds=FIRST_ORDER)
+        self.solution: Any = SimpleNamespace(units=units, truth=truth)
+        self._repeats = False
+
+
+@dataclass(frozen=True)
+class Grader:
+    dtype: DType
+    swept: Sequence[str]
+    probes: Sequence[Probe]
+    #: Whether blocks hold the consecutive inputs of one binade.
+    dense: bool
+    #: False if the op has no reference that may be relied on.
+    screens: bool
+
+    @cached_property
+    def screen(self) -> Screen:
+        return Screen(self.dtype, self.swept, self.probes)
+
+    def __call__(self, units: Units, observed: Results) -> Sheet:
+        """In each swept tensor, the units are all finite, all infinite or all NaN."""
+        leading = [units.arrays[name][0] for name in self.swept]
+        if np.isnan(leading).any():
+            # Every NaN has the same truth.
+            one = units.take(slice(1))
+            return self._marked(one, exact_truth(one, self.probes, self.dtype), observed)
+        if np.isinf(leading).any() or len(units) <= _FEW or not self.screens:
+            return self._exactly(units, observed)
+        ties = self._ties(units)
+        if self.dense and not len(ties):
+            errors = self.screen.errors_if_smooth(units, observed)
+            if errors and all(each.min() >= 0 for each in errors.values()):
+                return {probe: Marks(each) for probe, each in errors.items()}
+        reference = self.screen.reference(units)
+        sheet = {probe: Marks(each) for probe, each in self.screen.errors(units, reference, observed).items()}
+        suspects = np.flatnonzero(np.any([marks.ulps == SUSPECT for marks in sheet.values()], axis=0))
+        delicate = self._delicate(units.take(suspects)) | (len(suspects) <= _FEW)
+        doubtful = self._try_reference(units, observed, reference, suspects[~delicate], sheet)
+        if len(index := np.unique(np.concatenate([ties, suspects[delicate], doubtful]))):
+            _fill(sheet, index, self._exactly(units.take(index), _taken(observed, index)))
+        return sheet
+
+    def _try_reference(
+        self, units: Units, observed: Results, reference: Reference, index: Array, sheet: Sheet
+    ) -> Array:
+        """Enter the reference's grades of the units at `index`. Returns those that it cannot be trusted with."""
+        if not len(index):
+            return index
+        part, results = units.take(index), _taken(observed, index)
+        truth = Truth(part, self.probes)
+        for probe, (exact, slack) in reference.items():
+            truth[probe].value[:], truth[probe].slack[:] = exact[index], slack[index]
+        graded = self._marked(part, truth, results)
+        blind = np.isnan(truth.matrix[0]).any(axis=0)
+        if len(sample := _sample(graded, ~blind)):
+            confirmed = self._marked(
+                part.take(sample), exact_truth(part.take(sample), self.probes, self.dtype), _taken(results, sample)
+            )
+            if any(np.any(np.take(graded[probe].ranks, sample) != confirmed[probe].ranks) for probe in graded):  # type: ignore[arg-type]
+                return index
+        _fill(sheet, index, graded)
+        return np.asarray(index[blind])
+
+    def _exactly(self, units: Units, observed: Results) -> Sheet:
+        solve = bracketed_truth if self.dense and len(units) > _FEW else exact_truth
+        return self._marked(units, solve(units, self.probes, self.dtype), observed)
+
+    def _marked(self, units: Units, truth: Truth, observed: Results) -> Sheet:
+        expectations, sheet = _Given(units, truth, self.dtype), {}
+        for probe, results in observed.items():
+            sheet[probe] = marks_of(results, expectations[probe], expectations.case)
+        return sheet
+
+    def _spots(self, units: Units) -> list[Array]:
+        """The values of the main tensor at which the op may have a kink or a jump: one for all units, or one each."""
+        form = units.form
+        others = {name: x if name in self.swept else x[:1] for name, x in units.reals.items() if name != form.main.name}
+        origin = others.get(form.main.less or "", np.zeros(1))
+        marks = [0, *invoke(form.landmarks, units.options)]
+        ends = [np.array([getattr(form.main.domain, end)]) for end in ("low", "high")]
+        equals = [x for name, x in others.items() if not form.tensors[name].factor]
+        return [self.dtype.round(spot) for spot in (*(origin + mark for mark in marks), *ends, *equals)]
+
+    def _ties(self, units: Units) -> Array:
+        """The reference takes one side there, so it could pass a convention off as accurate."""
+        inputs = units.arrays[self.swept[0]]
+        spots = [x for x in self._spots(units) if len(self.swept) > 1 or inputs[0] <= x[0] <= inputs[-1]]
+        return np.flatnonzero(np.any([inputs == spot for spot in spots], axis=0))
+
+    def _delicate(self, units: Units) -> Array:
+        """Where a convention can apply, of which the reference knows nothing."""
+        inputs, found = units.arrays[self.swept[0]], np.zeros(len(units), bool)
+        if not len(units):
+            return found
+        for name, array in units.reals.items():
+            found |= (np.abs(array) < self.dtype.tiny) & ((array != 0) | (name in self.swept))
+            if name in self.swept:
+                found |= np.isin(array, getattr(units.form.tensors[name].domain, "hard", ()))
+        size = np.maximum(np.abs(inputs), np.abs(inputs - units.position))
+        for spot in self._spots(units):
+            found |= np.abs(inputs - spot) <= _NEAR * self.dtype.eps * size
+        return found
+
+
+def marks_of(observed: Array, expected: Expected, case: Case) -> Marks:
+    numbers = Numbers.graded(observed, expected, case)
+    ranks = np.where(np.isnan(expected.tight), np.int8(UNSETTLED), numbers.grades)
+    ulps = numbers.error / case.dtype.ulp(np.nan_to_num(expected.exact))
+    return Marks(np.where((ranks == CONVENTION) | (ranks == UNSETTLED), -1, ulps), ranks)
+
+
+def _sample(sheet: Sheet, among: Array) -> Array:
+    chosen = [np.arange(0)]
+    for marks in sheet.values():
+        for rank in range(ACCURATE + 1, len(GRADES)):
+            if len(rows := np.flatnonzero((marks.ranks == rank) & among)):
+                chosen += [rows[np.linspace(0, len(rows) - 1, _SAMPLE).astype(int)], rows[[marks.ulps[rows].argmax()]]]
+    return np.unique(np.concatenate(chosen))
+
+
+def _taken(results: Results, index: Array) -> Results:
+    return {probe: array[index] for probe, array in results.items()}
+
+
+def _fill(sheet: Sheet, index: Array, part: Sheet) -> None:
+    for probe, marks in part.items():
+        sheet[probe].put(index, marks)

@@ -1,0 +1,168 @@
+"""What one sweep covers, checked before anything runs, and how it is cut into blocks and shards."""
+
+import itertools
+import math
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from oracle.domains import Interval
+from oracle.dtypes import Array, DType
+from oracle.errors import OracleError
+from oracle.request import Job, resolve_op
+from oracle.spec import Form
+from oracle.sweeping.ordinals import Ordinals, overlap
+
+#: A range of ordinals for each swept tensor. It stands for every combination of them, the first changing fastest.
+Block: TypeAlias = tuple[range, ...]
+#: An array of ordinals for each swept tensor, with one entry per point.
+Points: TypeAlias = tuple[Array, ...]
+
+#: Points in one call: few enough to stay in the processor's cache. It divides a float32 binade.
+BLOCK = 1 << 18
+#: Points in one job, which is also the most that a kill loses on each worker.
+SHARD = 1 << 24
+
+
+@dataclass(frozen=True)
+class Survey:
+    """One op on one backend in one dtype."""
+
+    job: Job
+    #: The main tensor and, for pairs, a second one.
+    swept: tuple[str, ...]
+    #: The ordinals that were asked for, of each swept tensor.
+    asked: Block
+    #: Tells this run from others, so that a process never reuses an implementation that an earlier one loaded.
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @property
+    def form(self) -> Form:
+        return pointwise_form(self.job)
+
+    @property
+    def patterns(self) -> int:
+        return size(self.asked)
+
+    def valid(self) -> Block:
+        """The finite ordinals that were asked for and lie in the op's domain."""
+        ordinals, found = Ordinals(self.job.dtype), []
+        for name, asked in zip(self.swept, self.asked, strict=True):
+            domain = self.form.tensors[name].domain
+            assert isinstance(domain, Interval)
+            inside = ordinals.between(domain.low, domain.high, above=domain.above)
+            found.append(overlap(overlap(inside, ordinals.finite), asked))
+        return tuple(found)
+
+    def blocks(self) -> Iterator[Block]:
+        """Infinities and NaNs get blocks of their own, so that a call that rejects them masks nothing."""
+        ordinals = Ordinals(self.job.dtype)
+        every, numbers, finite = ordinals.every, ordinals.numbers, ordinals.finite
+        odd = [
+            range(every.start, numbers.start),
+            range(numbers.start, finite.start),
+            range(finite.stop, numbers.stop),
+            range(numbers.stop, every.stop),
+        ]
+        axes = [
+            [span for span in (valid, *(overlap(each, asked) for each in odd)) if span]
+            for valid, asked in zip(self.valid(), self.asked, strict=True)
+        ]
+        for first, *others in itertools.product(*axes):
+            for second in others:
+                rows = BLOCK // len(first)
+                yield from ((first, second[start : start + rows]) for start in range(0, len(second), rows))
+            if not others:
+                yield from ((part,) for part in (_aligned(first) if self.dense else [first]))
+
+    @property
+    def dense(self) -> bool:
+        """Whether each block lies in one binade, so that its inputs are evenly spaced."""
+        return self.job.dtype is DType.FLOAT32
+
+    def shards(self) -> list[list[Block]]:
+        """The same whatever the number of workers."""
+        groups: list[list[Block]] = [[]]
+        points = 0
+        for block in self.blocks():
+            if points + size(block) > SHARD:
+                groups.append([])
+                points = 0
+            groups[-1].append(block)
+            points += size(block)
+        return groups
+
+
+def size(block: Block) -> int:
+    return math.prod(map(len, block))
+
+
+def points_of(block: Block) -> Points:
+    first, *others = (np.arange(span.start, span.stop, dtype=np.int32) for span in block)
+    return (np.tile(first, len(others[0])), np.repeat(others[0], len(first))) if others else (first,)
+
+
+def _aligned(span: range) -> Iterator[range]:
+    starts = range(span.start - span.start % BLOCK, span.stop, BLOCK)
+    return (overlap(span, range(start, start + BLOCK)) for start in starts)
+
+
+def pointwise_form(job: Job) -> Form:
+    op = resolve_op(job.op)
+    for form in op.forms:
+        passed = [each for name, each in form.tensors.items() if name in (*form.required, *job.pins)]
+        if form.main.continuous and not form.output and not any(each.core for each in passed):
+            return form
+    raise OracleError(f"{op.name} works on rows, and only a pointwise op can be swept; check it with `compare`")
+
+
+def survey_of(job: Job, ranges: Sequence[Any], *, pairs: bool) -> Survey:
+    if job.dtype is DType.FLOAT64:
+        raise OracleError("float64 has 2^64 values, too many to sweep; check it with `compare`")
+    form = pointwise_form(job)
+    _check_pins(job, form)
+    free = [name for name in form.required if name not in (form.main.name, *job.pins) and not form.tensors[name].factor]
+    swept = [form.main.name]
+    if pairs:
+        if job.dtype is DType.FLOAT32:
+            raise OracleError("float32 has 2^64 pairs, too many to sweep; use float16, bfloat16 or a float8")
+        if not (second := next((name for name in free if form.tensors[name].continuous), None)):
+            raise OracleError(f"{job.op_name} has no second real tensor that is free to sweep; drop --pairs or --set")
+        swept.append(second)
+    if loose := [name for name in free if name not in swept]:
+        paired = ", or sweep it too with --pairs" * (not pairs and form.tensors[loose[0]].continuous)
+        raise OracleError(f"{loose[0]} needs a value; pin it with --set {loose[0]}=1{paired}")
+    if len(ranges) > len(swept):
+        raise OracleError(f"{len(ranges)} ranges for {' and '.join(swept)}; give one for each swept tensor at most")
+    ordinals = Ordinals(job.dtype)
+    asked = [*(_span(ordinals, each) for each in ranges), *[ordinals.every] * (len(swept) - len(ranges))]
+    survey = Survey(job, tuple(swept), tuple(asked))
+    for name, valid in zip(swept, survey.valid(), strict=True):
+        if not valid:
+            raise OracleError(
+                f"the range holds no finite {job.dtype} of {name}'s domain, {form.tensors[name].domain}; widen it"
+            )
+    return survey
+
+
+def _check_pins(job: Job, form: Form) -> None:
+    if form.main.name in job.pins:
+        raise OracleError(f"{form.main.name} is what is swept; narrow it with --range LOW,HIGH instead of --set")
+    for name, value in job.pins.items():
+        if name in form.tensors and not np.isfinite(job.dtype.round(value)):  # type: ignore[arg-type]
+            raise OracleError(f"{name}={value} is not a finite {job.dtype}; pin it within ±{job.dtype.max:g}")
+
+
+def _span(ordinals: Ordinals, ends: Any) -> range:
+    try:
+        low, high = map(float, ends.strip("[]() ").split(",") if isinstance(ends, str) else ends)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not low <= high:
+        raise OracleError(f"{str(ends)[:60]!r} is not a range; write its lowest and highest input, like -20,20")
+    # Rounded like any input, so that 0.1,0.1 is the number that 0.1 becomes.
+    dtype = ordinals.dtype
+    return ordinals.between(*(float(dtype.round(end)) if abs(end) <= dtype.max else end for end in (low, high)))
