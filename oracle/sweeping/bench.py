@@ -22,7 +22,7 @@ from oracle.probe import VALUE, Kind, Probe, probes_of
 from oracle.request import resolve_op
 from oracle.results import Result
 from oracle.runner import NotOffered, examiner_of
-from oracle.sweeping.calls import Caller, caller_of
+from oracle.sweeping.calls import Caller, caller_of, lean
 from oracle.sweeping.grading import Grader
 from oracle.sweeping.ordinals import Ordinals, overlap
 from oracle.sweeping.screen import Screen
@@ -61,7 +61,12 @@ class Bench:
             raise OracleError("the range is outside the function's declared limits; widen one of them")
         gaps = {result.quantity: result.uncovered for result in self.ledger.results(self.template, strict=False)}
         self.probes = [probe for probe in self.wanted if probe.quantity not in gaps[probe.quantity]]
-        self._plain = Caller(self.examiner.adapter, self.scope, self.probes, Plan(self.scope).drawer("").options)
+        self._plain = Caller(
+            lean(self.examiner.adapter, job.backend == "torch"),
+            self.scope,
+            self.probes,
+            Plan(self.scope).drawer("").options,
+        )
         self._check_reduction()
         self.caller = caller_of(self._plain, *self.units(self.spread()), size(self.valid))
         if self.caller.manner:

@@ -23,7 +23,7 @@ from oracle.units import Units
 Results: TypeAlias = dict[Probe, Array]
 
 #: Calls are padded to a power of two from here up, so that a compiler meets few shapes.
-SHORTEST = 1 << 10
+_SHORTEST = 1 << 10
 #: The most points that are worth a call each.
 _MOST_ALONE = 1 << 20
 #: The module whose `vmap` takes each adapter's arrays.
@@ -43,8 +43,16 @@ class _Verbatim(Case):
         return np.full(array.shape, self.dtype.cast(array.flat[0])) if array.dtype.kind == "f" else super().typed(key)
 
 
-def padded_length(count: int) -> int:
-    return max(SHORTEST, 1 << (count - 1).bit_length())
+def lean(adapter: Adapter, built_in: bool) -> Adapter:
+    """A quicker adapter that makes the same calls, where there is one. A subclass may call in ways of its own."""
+    if type(adapter).__name__ != "TorchAdapter":
+        return adapter
+    from oracle.sweeping.lean_torch import LeanTorchAdapter
+
+    assert isinstance(adapter, FrameworkAdapter)
+    quicker = LeanTorchAdapter(adapter.callee, adapter.offer, adapter.device)
+    quicker.one_pass = built_in
+    return quicker
 
 
 def padded(array: Array, length: int) -> Array:
@@ -89,8 +97,8 @@ class Caller:
         """A shape within the declared limits for at least so many points."""
         form, limits = self.scope.form, self.scope.limits
         rank = min((each for each in limits.ndim if each), default=max(1, form.ranks.start))
-        columns = -(-SHORTEST // limits.multiple) * limits.multiple
-        rows = -(-padded_length(count) // columns)
+        columns = -(-_SHORTEST // limits.multiple) * limits.multiple
+        rows = -(-(1 << (count - 1).bit_length()) // columns)
         return (rows * columns,) if rank == 1 else (*(1,) * (rank - 2), rows, columns)
 
     def _at_once(self, units: Units, bits: Mapping[str, Array]) -> Case:

@@ -5,7 +5,7 @@ convention can apply, and from the reference only once exact arithmetic has born
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -73,6 +73,7 @@ class Grader:
     dense: bool
     #: False if the op has no reference that may be relied on.
     screens: bool
+    _fixed_spots: list[Array] = field(default_factory=list)
 
     @cached_property
     def screen(self) -> Screen:
@@ -88,15 +89,14 @@ class Grader:
         if np.isinf(leading).any() or len(units) <= _FEW or not self.screens:
             return self._exactly(units, observed)
         ties = self._ties(units)
-        if self.dense and not len(ties):
-            errors = self.screen.errors_if_smooth(units, observed)
-            if errors and all(each.min() >= 0 for each in errors.values()):
-                return {probe: Marks(each) for probe, each in errors.items()}
+        if self.dense and not len(ties) and (errors := self.screen.errors_if_plain(units, observed)):
+            return {probe: Marks(each) for probe, each in errors.items()}
         reference = self.screen.reference(units)
         sheet = {probe: Marks(each) for probe, each in self.screen.errors(units, reference, observed).items()}
         suspects = np.flatnonzero(np.any([marks.ulps == SUSPECT for marks in sheet.values()], axis=0))
         delicate = self._delicate(units.take(suspects)) | (len(suspects) <= _FEW)
-        doubtful = self._try_reference(units, observed, reference, suspects[~delicate], sheet)
+        accused = {probe: observed[probe] for probe, marks in sheet.items() if marks.ulps.min() == SUSPECT}
+        doubtful = self._try_reference(units, accused, reference, suspects[~delicate], sheet)
         if len(index := np.unique(np.concatenate([ties, suspects[delicate], doubtful]))):
             _fill(sheet, index, self._exactly(units.take(index), _taken(observed, index)))
         return sheet
@@ -145,7 +145,11 @@ class Grader:
     def _ties(self, units: Units) -> Array:
         """The reference takes one side there, so it could pass a convention off as accurate."""
         inputs = units.arrays[self.swept[0]]
-        spots = [x for x in self._spots(units) if len(self.swept) > 1 or inputs[0] <= x[0] <= inputs[-1]]
+        if len(self.swept) > 1:
+            spots = self._spots(units)
+        else:
+            self._fixed_spots[:] = self._fixed_spots or self._spots(units)
+            spots = [spot for spot in self._fixed_spots if inputs[0] <= spot[0] <= inputs[-1]]
         return np.flatnonzero(np.any([inputs == spot for spot in spots], axis=0))
 
     def _delicate(self, units: Units) -> Array:
@@ -164,7 +168,7 @@ class Grader:
 
 
 def marks_of(observed: Array, expected: Expected, case: Case) -> Marks:
-    numbers = Numbers.graded(observed, expected, case)
+    numbers = Numbers.graded(np.asarray(observed, float), expected, case)
     ranks = np.where(np.isnan(expected.tight), np.int8(UNSETTLED), numbers.grades)
     ulps = numbers.error / case.dtype.ulp(np.nan_to_num(expected.exact))
     return Marks(np.where((ranks == CONVENTION) | (ranks == UNSETTLED), -1, ulps), ranks)

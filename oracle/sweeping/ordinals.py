@@ -47,7 +47,10 @@ class Ordinals:
 
     def _flipped(self, words: Array) -> Array:
         """Negative floats count backwards. This is its own inverse."""
-        return np.asarray(words ^ ((words >> (8 * words.itemsize - 1)) & self.every[-1]))
+        if words.min(initial=0) >= 0:
+            return words
+        flipped = words ^ self.every[-1]
+        return np.asarray(flipped if words.max() < 0 else np.where(words < 0, flipped, words))
 
     def typed(self, ordinals: ArrayLike) -> Array:
         """The very bits, signalling NaNs included."""

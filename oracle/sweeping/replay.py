@@ -14,7 +14,7 @@ from oracle.spec import invoke
 from oracle.sweeping.bench import Bench
 from oracle.sweeping.grading import MISSED
 from oracle.sweeping.shard import Miss
-from oracle.sweeping.survey import BLOCK, Points, points_of, size
+from oracle.sweeping.survey import BLOCK, Points, halves, points_of, size
 from oracle.sweeping.tally import Tally
 
 #: Ordinary inputs, beside which a fault shows whether it is local or general.
@@ -29,8 +29,13 @@ def points_in(bench: Bench, records: Array) -> Points:
 
 def replay_miss(bench: Bench, miss: Miss) -> bool:
     """False if the call no longer fails."""
-    case = bench.case(bench.representable(points_of(miss.block)), bulk=size(miss.block) > _EXACT)
-    return any(outcome.failure or outcome.defects for outcome in bench.trial.judge(case, halvings=0).values())
+    # The judge narrows a crash down to its point only in a call of up to half a block.
+    parts = [*halves(miss.block)] * miss.crashed if size(miss.block) > BLOCK // 2 else []
+    for block in (*parts, miss.block):
+        case = bench.case(bench.representable(points_of(block)), bulk=size(block) > _EXACT)
+        if any(outcome.failure or outcome.defects for outcome in bench.trial.judge(case, halvings=0).values()):
+            return True
+    return False
 
 
 def replay_faults(bench: Bench, tallies: Mapping[Probe, Tally]) -> set[Probe]:

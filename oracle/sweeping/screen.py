@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,9 +11,10 @@ from oracle.domains import Interval
 from oracle.dtypes import Array, DType
 from oracle.expected import unit_gain
 from oracle.lazy import jax, jnp
-from oracle.probe import VALUE, Kind, Probe
+from oracle.probe import Kind, Probe
 from oracle.spec import Form, Scalar
-from oracle.sweeping.calls import Results, padded, padded_length
+from oracle.sweeping.calls import Results, padded
+from oracle.sweeping.survey import BLOCK
 from oracle.units import Units
 from oracle.verdict import ACCURATE, Expected, bands, grade
 
@@ -35,62 +36,73 @@ class Screen:
     probes: Sequence[Probe]
 
     def reference(self, units: Units, length: int | None = None) -> Reference:
-        length = length or padded_length(len(units))
-        function = _reference(units.form, tuple(units.options.items()), tuple(self.probes), self.dtype)
+        length = length or _length(len(units))
+        function = _reference(units.form, tuple(units.options.items()), tuple(self.probes))
         arrays = {name: padded(x, length) if name in self.swept else x[:1] for name, x in units.tensors.items()}
-        found = _run(function, arrays)
+        found = _run(function, self.dtype, arrays)
         return {probe: (q[: len(units)], s[: len(units)]) for probe, (q, s) in zip(self.probes, found, strict=True)}
 
     def errors(self, units: Units, reference: Reference, observed: Results) -> Results:
         """Each accurate point's error in ULPs, and `SUSPECT` for the others."""
-        length = padded_length(len(units))
+        length, gain, found = _length(len(units)), _gain(units), {}
+        for probe, (exact, slack) in reference.items():
+            arrays = (padded(array, length) for array in (exact, slack, observed[probe]))
+            found[probe] = _run(_clear, self.dtype, gain, *arrays)[: len(units)]
+        return found
 
-        def column(array: Array) -> Array:
-            return padded(array, length)[:, None]
-
-        return {
-            probe: self._cleared(units, [column(exact)], column(slack), column(observed[probe]))[: len(units)]
-            for probe, (exact, slack) in reference.items()
-        }
-
-    def errors_if_smooth(self, units: Units, observed: Results) -> Results | None:
-        """Like `errors`, for the consecutive inputs of one float32 binade. None where it takes `errors` itself.
+    def errors_if_plain(self, units: Units, observed: Results) -> Results | None:
+        """The errors of consecutive inputs of one float32 binade, if all are plainly accurate, and otherwise None.
 
         The reference costs several times what the rest does, and over 64 ULPs most functions are a parabola to
         within float64's rounding.
         """
-        if len(units) != padded_length(len(units)):
+        if len(units) != BLOCK:
             return None
         name, count = self.swept[0], len(units) // _STRIDE
         first, second = units.arrays[name][:2]
-        inputs = first + (second - first) * _STRIDE * np.arange(count + 3)
-        knots = units.take(slice(count + 3)).updated({name: inputs})
-        found = {}
+        knots = units.take(slice(count + 3)).updated({name: first + (second - first) * _STRIDE * np.arange(count + 3)})
+        gain, found = _gain(units), {}
         for probe, (exact, slack) in self.reference(knots, count + 3).items():
-            slope = np.diff(exact)
-            bend = np.diff(slope)
-            allowed = _SMOOTH * np.maximum(self.dtype.eps * np.abs(exact[:count]), self.dtype.tiny)
-            if not (np.abs(np.diff(bend)) <= allowed).all():
+            results = observed[probe]
+            if np.isinf(results[0]) and self._overflow_throughout(exact, results):
+                found[probe] = np.zeros(len(results), np.float32)
+                continue
+            found[probe] = _run(_clear_between, self.dtype, gain, exact, slack, results.reshape(count, _STRIDE)).ravel()
+            if found[probe].min() == SUSPECT:
                 return None
-            terms = [part[:count, None] for part in (exact, slope, bend)]
-            least = np.minimum(slack[:count], slack[1 : count + 1])[:, None]
-            found[probe] = self._cleared(units, terms, least, observed[probe].reshape(count, _STRIDE))
         return found
 
-    def _cleared(self, units: Units, terms: Sequence[Array], slack: Array, observed: Array) -> Array:
-        gain = np.maximum(unit_gain(units.take(slice(1))), 1)
-        return np.asarray(_run(_clearing(self.dtype), terms, slack, gain, observed)).reshape(-1)
+    def _overflow_throughout(self, exact: Array, results: Array) -> bool:
+        return bool((exact * np.sign(results[0]) > self.dtype.max).all() and (results == results[0]).all())
 
 
-def _run(function: Callable[..., Any], *arguments: Any) -> Any:
-    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
-        return jax.tree.map(np.asarray, function(*arguments))
+def _length(count: int) -> int:
+    """Each length costs a compilation, which is dearer than any padding."""
+    return 1 << 16 if count <= 1 << 16 else BLOCK
+
+
+def _gain(units: Units) -> float:
+    return max(float(unit_gain(units.take(slice(1)))[0]), 1)
+
+
+def _run(function: Callable[..., Any], dtype: DType, *arguments: Any) -> Any:
+    with jax.enable_x64(True), jax.default_device(_cpu()):
+        return jax.tree.map(np.asarray, _jitted(function, dtype)(*arguments))
+
+
+@cache
+def _cpu() -> Any:
+    return jax.devices("cpu")[0]
+
+
+@lru_cache(maxsize=32)
+def _jitted(function: Callable[..., Any], dtype: DType) -> Any:
+    # XLA stops at 256 bits unless it is asked, and the wider vectors halve the time.
+    return jax.jit(partial(function, dtype), compiler_options={"xla_cpu_prefer_vector_width": 512})
 
 
 @lru_cache(maxsize=16)
-def _reference(
-    form: Form, options: tuple[tuple[str, Scalar], ...], probes: tuple[Probe, ...], dtype: DType
-) -> Callable[..., Any]:
+def _reference(form: Form, options: tuple[tuple[str, Scalar], ...], probes: tuple[Probe, ...]) -> Callable[..., Any]:
     """Swept arrays have one length, and pinned ones have length 1."""
 
     def value(tensors: Mapping[str, Any]) -> Any:
@@ -108,15 +120,14 @@ def _reference(
             for probe in probes
         ]
 
-    def with_slack(arrays: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+    def with_slack(dtype: DType, arrays: Mapping[str, Any]) -> Any:
         tensors = dict(zip(arrays, jnp.broadcast_arrays(*arrays.values()), strict=True))
         exact = results(tensors)
         changes = [along(results, tensors, name, step) for name, step in _steps(form, tensors).items()]
         slack = [sum(jnp.where(jnp.isfinite(x), jnp.abs(x), 0) for x in each) for each in zip(*changes, strict=True)]
         return [(q, dtype.eps * s) for q, s in zip(exact, slack, strict=True)]
 
-    assert probes[0] == VALUE
-    return jax.jit(with_slack)  # type: ignore[no-any-return]
+    return with_slack
 
 
 def _steps(form: Form, tensors: Mapping[str, Any]) -> dict[str, Any]:
@@ -132,23 +143,44 @@ def _steps(form: Form, tensors: Mapping[str, Any]) -> dict[str, Any]:
     return steps
 
 
-@cache
-def _clearing(dtype: DType) -> Callable[..., Any]:
-    """Each row of `observed` runs from one knot to the next, and `terms` are Newton's differences at the knots."""
+def _clear(dtype: DType, gain: Any, exact: Any, slack: Any, observed: Any) -> Any:
+    # What is accurate does not depend on the op's scale, or on any convention.
+    tight, _ = bands(exact, slack, 0, gain, dtype, jnp)
+    nothing, observed = np.zeros(()), _widened(observed)
+    expected = Expected(exact, tight, tight, nothing, nothing, np.zeros((), bool))
+    # A NaN from the reference is no result, and clears nothing.
+    accurate = (grade(observed, expected, dtype, jnp) == ACCURATE) & ~jnp.isnan(exact)
+    ulps = jnp.abs(observed - exact) / _ulp(exact, dtype)
+    return jnp.where(accurate, jnp.where(jnp.isfinite(ulps), ulps, 0), SUSPECT).astype(jnp.float32)
 
-    def clear(terms: Sequence[Any], slack: Any, gain: Any, observed: Any) -> Any:
-        exact = terms[0]
-        if len(terms) > 1:
-            part = np.arange(_STRIDE) / _STRIDE
-            exact = exact + part * terms[1] + part * (part - 1) / 2 * terms[2]
-        # What is accurate does not depend on the op's scale, or on any convention.
-        tight, _ = bands(exact, slack, 0, gain, dtype, jnp)
-        nothing = np.zeros(())
-        expected = Expected(exact, tight, tight, nothing, nothing, np.zeros((), bool))
-        # A NaN from the reference is no result, and clears nothing.
-        accurate = (grade(observed, expected, dtype, jnp) == ACCURATE) & ~jnp.isnan(exact)
-        binade = (exact.view(jnp.int64) & 0x7FF0_0000_0000_0000).view(jnp.float64)
-        ulps = jnp.abs(observed - exact) / jnp.where(binade < dtype.tiny, dtype.tiny, binade * dtype.eps)
-        return jnp.where(accurate, jnp.where(jnp.isfinite(ulps), ulps, 0), SUSPECT).astype(jnp.float32)
 
-    return jax.jit(clear)  # type: ignore[no-any-return]
+def _clear_between(dtype: DType, gain: Any, knots: Any, slack: Any, observed: Any) -> Any:
+    """Each row of `observed` runs from one knot to the next, and is held to the tighter of their bounds."""
+    count, slope = len(observed), jnp.diff(knots)
+    bend = jnp.diff(slope)
+    smooth = jnp.abs(jnp.diff(bend)) <= _SMOOTH * _ulp(knots[:count], dtype)
+    tight, _ = bands(knots, slack, 0, gain, dtype, jnp)
+    one_sign = (knots[:count] < 0) == (knots[1 : count + 1] < 0)
+    bound = jnp.where(smooth & one_sign, jnp.minimum(tight[:count], tight[1 : count + 1]), -1)
+    # Or else XLA would work these out again for every point.
+    start, slope, bend, bound = (x[:count, None] for x in jax.lax.optimization_barrier((knots, slope, bend, bound)))
+    part = np.arange(_STRIDE) / _STRIDE
+    exact = start + part * slope + part * (part - 1) / 2 * bend
+    error = jnp.abs(_widened(observed) - exact)
+    return jnp.where(error <= bound, error / _ulp(exact, dtype), SUSPECT).astype(jnp.float32)
+
+
+def _widened(values: Any) -> Any:
+    """To float64. XLA's own cast would flush float32's subnormals."""
+    if values.dtype == jnp.float64:
+        return values
+    bits = values.view(jnp.int32)
+    size = bits & 0x7FFF_FFFF
+    subnormal = jnp.where(bits < 0, -size, size).astype(jnp.float64) * 2.0**-149
+    return jnp.where(size < 1 << 23, subnormal, values.astype(jnp.float64))
+
+
+def _ulp(values: Any, dtype: DType) -> Any:
+    """`DType.ulp`, in JAX."""
+    binade = (values.view(jnp.int64) & 0x7FF0_0000_0000_0000).view(jnp.float64)
+    return jnp.where(binade < dtype.tiny, dtype.tiny, binade * dtype.eps)

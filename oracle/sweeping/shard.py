@@ -11,7 +11,7 @@ from oracle.observation import Cost, Failure, Why
 from oracle.sweeping.bench import Bench
 from oracle.sweeping.calls import Results
 from oracle.sweeping.grading import MISSED, Marks, Sheet
-from oracle.sweeping.survey import Block, Points, points_of, size
+from oracle.sweeping.survey import Block, Points, halves, points_of, size
 from oracle.sweeping.tally import Tally, merged, tally_of
 from oracle.units import Units
 
@@ -51,6 +51,8 @@ def gathered(harvests: Sequence[Harvest]) -> Harvest:
 
 
 def sweep_blocks(bench: Bench, blocks: Sequence[Block]) -> Harvest:
+    # Once glibc has freed a buffer this large, it keeps smaller ones instead of faulting in new pages for each block.
+    np.empty(31 << 20, np.uint8)
     return gathered(list(_Reaper(bench).harvests(blocks))) if bench.probes else Harvest({})
 
 
@@ -83,7 +85,7 @@ class _Reaper:
                 break
             self._retries -= 2
             parent = heapq.heappop(waiting)[1]
-            tried = [self._attempt(half) for half in _halves(parent.misses[0].block)]
+            tried = [self._attempt(half) for half in halves(parent.misses[0].block)]
             if not any(each.misses for each in tried):
                 # It is the length that fails, which is a fault all the same.
                 yield Harvest({}, parent.misses)
@@ -111,10 +113,3 @@ class _Reaper:
     def _tallied(self, points: Points, observed: Results, sheet: Sheet) -> Harvest:
         ordinals = self._bench.ordinals
         return Harvest({probe.quantity: tally_of(points, observed[probe], sheet[probe], ordinals) for probe in sheet})
-
-
-def _halves(block: Block) -> list[Block]:
-    """Whole rows are parted first."""
-    axis = max(at for at, span in enumerate(block) if len(span) > 1)
-    span = block[axis]
-    return [(*block[:axis], half, *block[axis + 1 :]) for half in (span[: len(span) // 2], span[len(span) // 2 :])]

@@ -22,7 +22,7 @@ Block: TypeAlias = tuple[range, ...]
 Points: TypeAlias = tuple[Array, ...]
 
 #: Points in one call: few enough to stay in the processor's cache. It divides a float32 binade.
-BLOCK = 1 << 18
+BLOCK = 1 << 19
 #: Points in one job, which is also the most that a kill loses on each worker.
 SHARD = 1 << 24
 
@@ -103,6 +103,13 @@ def size(block: Block) -> int:
 def points_of(block: Block) -> Points:
     first, *others = (np.arange(span.start, span.stop, dtype=np.int32) for span in block)
     return (np.tile(first, len(others[0])), np.repeat(others[0], len(first))) if others else (first,)
+
+
+def halves(block: Block) -> list[Block]:
+    """Whole rows are parted first."""
+    axis = max(at for at, span in enumerate(block) if len(span) > 1)
+    span = block[axis]
+    return [(*block[:axis], half, *block[axis + 1 :]) for half in (span[: len(span) // 2], span[len(span) // 2 :])]
 
 
 def _aligned(span: range) -> Iterator[range]:

@@ -57,8 +57,8 @@ def tally_of(points: Points, observed: Array, marks: Marks, ordinals: Ordinals) 
     first, ulps, count = points[0], marks.ulps, len(marks.ulps)
     in_line = len(points) == 1 and int(first[-1]) - int(first[0]) == count - 1
     if marks.ranks is None and in_line and first[0] >> fraction_bits == first[-1] >> fraction_bits:
-        # Nearly every float32 block: one stretch, which takes no pass to find.
-        starts, ranks, spots = np.zeros(1, int), np.array([ACCURATE]), np.array([ulps.argmax()])
+        # Nearly every float32 block: one stretch, which takes no pass to find. argmax would copy a read-only array.
+        starts, ranks, spots = np.zeros(1, int), np.array([ACCURATE]), np.array([np.argmax(ulps == ulps.max())])
     else:
         every = np.zeros(count, np.int8) if marks.ranks is None else marks.ranks
         changes = (np.diff(first) != 1) | (np.diff(first >> fraction_bits) != 0) | (np.diff(every) != 0)
