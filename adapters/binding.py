@@ -18,12 +18,20 @@ class Binding:
     def callee(self, form: Form, imports: str) -> Callee:
         """A function that lacks `reduction` gets a plain mean or sum around it, unless that option is pinned."""
         used = {node.id for node in ast.walk(ast.parse(self.expression)) if isinstance(node, ast.Name)}
+        # A binding is for one form, so it has whichever option chooses that form.
+        used |= set(form.selectors)
         body = [f"return {self.expression}"]
         if "reduction" in form.options and "reduction" not in used and "reduction" not in self.pins:
             used.add("reduction")
+            means = {"mean": "losses.mean()", "batchmean": "losses.sum() / (losses.shape or (1,))[0]"}
+            choices = "".join(
+                f'{x} if reduction == "{name}" else '
+                for name, x in means.items()
+                if name in form.options["reduction"].values
+            )
             body = [
                 f"losses = {self.expression}",
-                'return losses if reduction == "none" else losses.mean() if reduction == "mean" else losses.sum()',
+                f'return losses if reduction == "none" else {choices}losses.sum()',
             ]
         parameters = [
             *form.required,

@@ -10,14 +10,31 @@ from oracle.ops import OPS
 from oracle.spec import REDUCTION_CODES, Form, Op
 
 #: Ops of other libraries and of papers.
-NOT_IN_TORCH: frozenset[str] = frozenset()
+NOT_IN_TORCH = frozenset(
+    {
+        "cross_entropy_z_loss",
+        "dice_loss",
+        "dpo_loss",
+        "hinge_loss",
+        "jsd_loss",
+        "log_cosh",
+        "ntxent",
+        "poly_loss_cross_entropy",
+        "sigmoid_cross_entropy_with_logits",
+        "sigmoid_focal_loss",
+    }
+)
 #: Where the op's torch name does not lead to the function.
-FUNCTIONS: dict[str, str] = {}
+FUNCTIONS = {
+    name: f"(lambda grad_output, output, dim: torch.ops.aten.{name}(grad_output, output, dim, output.dtype))"
+    for name in ("_softmax_backward_data", "_log_softmax_backward_data")
+}
 #: Where the class is not the torch name in camel case.
 MODULES = {
     "bce": "BCELoss",
     "bce_with_logits": "BCEWithLogitsLoss",
     "cross_entropy": "CrossEntropyLoss",
+    "kl_div": "KLDivLoss",
 }
 
 _IMPORTS = "import torch\nimport torch.nn.functional as F"
@@ -40,6 +57,8 @@ def _callee(form: Form, expression: str, definitions: str = "", **matching: Any)
 def callee(op: Op, form: Form) -> Callee | None:
     import torch
 
+    if op.name in FUNCTIONS:
+        return _callee(form, FUNCTIONS[op.name])
     if form.backward:
         names = tuple(each.name for each in form.parameters)
         schema = getattr(torch.ops.aten, op.name).default._schema
@@ -47,8 +66,6 @@ def callee(op: Op, form: Form) -> Callee | None:
         found = _callee(form, f"torch.ops.aten.{op.name}.default")
         leading = tuple(name for name in names if name not in named)
         return replace(found, positional=leading, keywords={name: name for name in named}, explicit=frozenset(named))
-    if op.name in FUNCTIONS:
-        return _callee(form, FUNCTIONS[op.name])
     for prefix, module in (("F", torch.nn.functional), ("torch", torch)):
         for name in _names(op):
             if hasattr(module, name):

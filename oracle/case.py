@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from oracle.dtypes import Array, DType
-from oracle.probe import Kind, Probe, probes_of
-from oracle.spec import Form, Options, Shape
+from oracle.probe import VALUE, Kind, Probe, probes_of
+from oracle.spec import Form, Options, Shape, invoke
 from oracle.units import COTANGENT, Units, described, direction, flatten, split_shape, unflatten
 
 
@@ -54,6 +54,21 @@ class Case:
     bulk: bool = False
     #: The backend is called on this many units at a time, and the results are joined.
     piece: int | None = None
+    #: Only this probe is wanted, beside those that its expectation rests on.
+    focus: Probe | None = None
+
+    def __post_init__(self) -> None:
+        """By-products follow the tensors that they come from, however those were changed."""
+        for name, tensor in self.form.tensors.items():
+            if tensor.derived:
+                batch, _ = split_shape(self.form.main, self.arrays[self.form.main.name].shape, self.options)
+                given = {
+                    key: flatten(each, self.arrays[key], batch, self.options)
+                    for key, each in self.form.tensors.items()
+                    if key in self.arrays and not each.derived
+                }
+                array = unflatten(tensor, self.dtype.round(invoke(tensor.derived, given)), batch, self.options)
+                object.__setattr__(self, "arrays", {**self.arrays, name: array})
 
     @classmethod
     def of(cls, units: Units, dtype: DType, batch: Shape | None = None, **fields: Any) -> "Case":
@@ -97,7 +112,12 @@ class Case:
 
     @cached_property
     def probes(self) -> tuple[Probe, ...]:
-        return probes_of(self.form, self.tensors, self.kinds)
+        every, focus = probes_of(self.form, self.tensors, self.kinds), self.focus
+        if focus is None:
+            return every
+        return tuple(
+            x for x in every if x in (VALUE, focus) or (x.kind is Kind.GRAD and x.arg in (focus.arg, focus.along))
+        )
 
     @cached_property
     def settings(self) -> frozenset[str]:

@@ -94,7 +94,7 @@ def _observer(adapter: Adapter) -> Callable[[Case, Probe], Array]:
         if lacking := sorted(case.settings - offer.accepts - set(offer.pins)):
             raise _Missing(f"takes no {lacking[0]}")
         for name, value in offer.pins.items():
-            if case.options.get(name) != value:
+            if case.options.get(name) != value and (name == "reduction" or name in case.settings):
                 raise _Missing(f"it means {name}={value}")
         results = call(adapter, case, [probe]).results
         result = results.get(probe, next(iter(results.values())))

@@ -4,7 +4,7 @@ A result whose elements each belong to one unit is kept as (units, *core). Any o
 """
 
 import math
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -58,6 +58,7 @@ def _cotangents(case: Case, probe: Probe) -> Array:
     return np.ones(()) if probe.like_output or case.form.output else case.units.arrays[COTANGENT]
 
 
+@lru_cache(maxsize=1)
 def exact_result(case: Case, probe: Probe) -> Array:
     """The result from mpmath, in the caller's shape, rounded to float64 only at the end."""
     units = essentials(case.units, [probe])

@@ -42,6 +42,11 @@ def scope_of(
     """With `asserted`, a pin that the function has no parameter for states what the function does."""
     offer = adapter.offer
     own = {name: value for name, value in pins.items() if name in form.options or name in form.tensors}
+    for name, option in form.options.items():
+        if option.selects and own.pop(name, option.default) != option.default:
+            raise NotOffered(f"{name} is pinned to {pins[name]!r}")
+        if option.selects and option.required and name not in offer.accepts and not (asserted and name in pins):
+            raise NotOffered(f"takes no {name}")
     for name, value in own.items():
         fixed = offer.pins.get(name, form.defaults.get(name))
         if name not in (*offer.accepts, *form.required) and value != fixed and not asserted:
@@ -52,7 +57,9 @@ def scope_of(
         if name not in form.tensors:
             raise unknown("tensor", name, form.tensors)
     own = {**offer.pins, **own}
-    free = tuple(name for name in form.optional if name in offer.accepts and name not in (*own, *offer.always))
+    free = tuple(
+        name for name in form.optional if name in offer.accepts and name not in (*own, *offer.always, *form.selectors)
+    )
     return Scope(form, dtype, seed, free, own, offer.always, offer.limits)
 
 
@@ -82,6 +89,7 @@ def run_job(job: Job) -> Done:
     op = resolve_op(job.op)
     ledger, sights = Ledger(job.like or ""), list[Sight]()
     template = Result(op.name, job.backend_name, job.dtype, "", Verdict.UNCOVERED)
+    started = False
     for form in op.forms:
         quantities = [probe.quantity for probe in probes_of(form, form.tensors)]
         try:
@@ -93,7 +101,7 @@ def run_job(job: Job) -> Done:
         scope = examiner.scope
         template = replace(template, runs_on=examiner.adapter.runs_on)
         for name in form.optional:
-            for quantity in quantities if name not in (*scope.free, *scope.always, *job.pins) else ():
+            for quantity in quantities if name not in (*scope.free, *scope.always, *job.pins, *form.selectors) else ():
                 pinned = f"held at {scope.pins[name]!r}" if name in scope.pins else f"takes no {name}"
                 ledger.leave_out(quantity, name, pinned)
         declared = scope.limits.dtypes
@@ -102,8 +110,9 @@ def run_job(job: Job) -> Done:
             examiner,
             ledger,
             (Kind.VALUE,) if job.values_only else tuple(Kind),
-            secondary=form is not op.forms[0],
+            secondary=started,
         )
+        started = True
         seen = trial.run(template, lead=lead)
         sights = sights or seen
     return Done(list(ledger.results(template, job.strict)), sights)

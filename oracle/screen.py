@@ -33,8 +33,11 @@ def screened_truth(units: Units, probes: Sequence[Probe], dtype: DType) -> Truth
             truth[probe].value[:] = value
         for nudge in nudges(units):
             totals = [np.zeros(value.shape) for value in centre]
-            for step in nudge.steps * _NUDGE:
-                up, down = (results({**units.arrays, nudge.key: units.arrays[nudge.key] + s}) for s in (step, -step))
+            for steps in nudge.steps:
+                moves = (
+                    {key: units.arrays[key] + way * step for key, step in steps.items()} for way in (_NUDGE, -_NUDGE)
+                )
+                up, down = (results({**units.arrays, **move}) for move in moves)
                 for total, at, above, below in zip(totals, centre, up, down, strict=True):
                     # The smaller side: a step across a jump says nothing about the local slope.
                     change = np.fmin(np.abs(above - at), np.abs(below - at))

@@ -45,6 +45,8 @@ class Tensor:
     masked: bool = False
     #: A factor that weighs only a part of the result, so that the op's scale never falls with it.
     partial: bool = False
+    #: A by-product of the forward pass, which a backward op is handed: a function of the other tensors' units.
+    derived: Callable[..., Any] | None = None
 
     @property
     def real(self) -> bool:
@@ -52,7 +54,7 @@ class Tensor:
 
     @property
     def continuous(self) -> bool:
-        return isinstance(self.domain, Interval) and not self.domain.discrete
+        return isinstance(self.domain, Interval) and not self.domain.discrete and not self.derived
 
     @property
     def factor(self) -> bool:
@@ -77,6 +79,8 @@ class Option:
     required: bool = False
     #: An integer option that takes only the listed values.
     closed: bool = False
+    #: Its value tells this form of the op from the others, as when it changes a tensor's domain.
+    selects: bool = False
 
     @property
     def values(self) -> tuple[Scalar, ...]:
@@ -101,6 +105,20 @@ CLASS_WEIGHT = Tensor("weight", WEIGHT, "C", Batching.SHARED, optional=True, gra
 
 def plain_divisor(reduction: str, count: int) -> int:
     return count if reduction == "mean" else 1
+
+
+def selector(name: str, value: Scalar, *, default: bool = False) -> Option:
+    """The option that chooses a form. Only the form with torch's `default` value may leave it out."""
+    return Option(name, value, (), required=not default, selects=True)
+
+
+def along_dim(dim: int) -> Shape:
+    return (dim,)
+
+
+def bounded() -> int:
+    """The scale of an op whose value and derivatives are never large."""
+    return 1
 
 
 def no_landmarks() -> Sequence[float]:
@@ -166,6 +184,10 @@ class Form:
     def optional(self) -> tuple[str, ...]:
         """Everything that a call may leave out: options and optional tensors."""
         return tuple(each.name for each in self.parameters if each.name not in self.required)
+
+    @cached_property
+    def selectors(self) -> tuple[str, ...]:
+        return tuple(name for name, option in self.options.items() if option.selects)
 
     @cached_property
     def main(self) -> Tensor:

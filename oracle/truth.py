@@ -1,7 +1,7 @@
 """What is known about the results of each unit, however it was computed."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 from oracle.domains import Interval
 from oracle.dtypes import Array
 from oracle.probe import Probe
-from oracle.units import Units, described
+from oracle.units import COTANGENT, Units
 
 #: As a `reach`: any result is defensible, NaN included.
 ANYTHING = np.inf
@@ -57,11 +57,10 @@ class Truth:
 
 @dataclass(frozen=True)
 class Nudge:
-    """The perturbations of one array that measure the results' sensitivity to it."""
+    """Perturbations that measure the results' sensitivity, each of the size of the natural variable."""
 
-    key: str
-    #: (perturbations, units, *core), each of the size of the natural variable.
-    steps: Array
+    #: Each gives a step for some of the arrays.
+    steps: Sequence[Mapping[str, Array]]
     #: Adds the effects of single elements, or takes the largest of several all-element patterns: a lower bound.
     combine: np.ufunc
 
@@ -76,18 +75,22 @@ def patterns(core: tuple[int, ...]) -> Array:
 
 def nudges(units: Units) -> Iterator[Nudge]:
     origins = {tensor.less for tensor in units.form.tensors.values()}
-    for key, array in units.arrays.items():
-        tensor, core = described(units.form, key), array.shape[1:]
-        if not tensor.continuous or key in origins:
-            continue
-        if key in units.tensors:
-            assert isinstance(tensor.domain, Interval)
-            size = np.where(np.isin(array, tensor.domain.hard), 0, units.natural(key))
-        elif core:
-            # Terms of a direction or cotangent can cancel in a row; a lone one only scales the result.
-            size = array
-        else:
-            continue
-        steps = patterns(core)[:, None] * np.where(np.isfinite(size), size, 0)
-        if steps.any():
-            yield Nudge(key, steps, np.add if math.prod(core) <= _SMALL else np.maximum)
+    for name, array in units.reals.items():
+        tensor, core = units.form.tensors[name], array.shape[1:]
+        assert isinstance(tensor.domain, Interval)
+        size = np.where(np.isin(array, tensor.domain.hard), 0, units.natural(name))
+        size = np.where(np.isfinite(size), size, 0)
+        if tensor.continuous and name not in origins and size.any():
+            yield Nudge(
+                [{name: size * each} for each in patterns(core)], np.add if math.prod(core) <= _SMALL else np.maximum
+            )
+    # In a row, the terms of a cotangent or a direction can cancel. No result uses two directions, so they move together.
+    seeds = [key for key, array in units.arrays.items() if key not in units.tensors and array[0].size > 1]
+    for keys in ([key for key in seeds if key == COTANGENT], [key for key in seeds if key != COTANGENT]):
+        if keys:
+            yield Nudge([{key: _alternating(units.arrays[key], run) for key in keys} for run in (1, 2)], np.add)
+
+
+def _alternating(array: Array, run: int) -> Array:
+    signs = 1 - np.arange(array[0].size) // run % 2 * 2
+    return np.asarray(array * signs.reshape(array.shape[1:]))

@@ -112,7 +112,7 @@ class Units:
         array, less = self.arrays[name], self.form.tensors[name].less
         if less is None:
             return array
-        origin = column(per_unit(array, np.maximum, -np.inf), array) if less == "max" else self.arrays[less]
+        origin = array.max(axis=-1, keepdims=True, initial=-np.inf) if less == "max" else self.arrays[less]
         with np.errstate(all="ignore"):
             return np.asarray(array - origin)
 

@@ -38,7 +38,11 @@ class Drawer:
     def data(self) -> list[Tensor]:
         """The real tensors that can differ from unit to unit, and are more than a factor. The main one is first."""
         form = self.scope.form
-        free = [each for each in self.tensors if each.real and not each.factor and not form.shared(each, self.options)]
+        free = [
+            each
+            for each in self.tensors
+            if each.real and not (each.factor or each.derived or form.shared(each, self.options))
+        ]
         return sorted(free, key=lambda tensor: tensor is not form.main)
 
     @cached_property

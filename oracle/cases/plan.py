@@ -38,7 +38,7 @@ _PERIOD = 61
 class Plan:
     def __init__(self, scope: Scope) -> None:
         self.scope, self.form = scope, scope.form
-        self._toggles = [name for name in scope.free if name != "reduction"]
+        self._toggles = [name for name in scope.free if name != "reduction" and self._tries(name)]
 
     def drawer(self, purpose: object, setting: Setting | None = None, width: int = 3) -> Drawer:
         """Unreduced, unless the setting or a pin says otherwise."""

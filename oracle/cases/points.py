@@ -9,7 +9,7 @@ import numpy as np
 
 from oracle.cases import values
 from oracle.cases.draw import Drawer
-from oracle.domains import Interval
+from oracle.domains import Classes, Interval
 from oracle.dtypes import Array, DType
 from oracle.spec import Tensor
 from oracle.units import Units, column
@@ -63,9 +63,10 @@ def _row_edges(drawer: Drawer, pool: Pool) -> Iterator[Choice]:
     for tensor in rows if pool is values.edges else rows[:1]:
         domain, core = _domain(tensor), drawer.core(tensor)
         own = pool(domain, dtype, drawer.landmarks)
-        # Keep the simple numbers at the front of the pool, and thin the rest as rows get dearer.
-        thin = max(2, math.prod(core) * len(rows) // 2) if pool is values.edges else 1
-        own = np.concatenate([own[:12], rng.permutation(own[12:])[::thin], own[[own.argmin(), own.argmax()]]])
+        # Keep the simple numbers at the front of the pool, and thin the rest as units get dearer.
+        elements = sum(math.prod(drawer.core(each)) for each in drawer.tensors if each.continuous)
+        thin = max(2, elements * len(rows) // 3) if pool is values.edges else max(1, elements // 3)
+        own = np.concatenate([own[:8], rng.permutation(own[8:])[::thin], own[[own.argmin(), own.argmax()]]])
         plain = values.anchors(domain)[0]
         for spot in (0, -1):
             # One class stands out from a tie.
@@ -115,9 +116,9 @@ def wide_units(drawer: Drawer, count: int) -> Units:
     if main.masked and count > 1:
         rows[1, ..., : rows.shape[-1] * 3 // 4] = -np.inf
     units = drawer.units(count, {main.name: rows})
-    if "target" in units.arrays and units.arrays["target"].shape == (count,) and "target" not in drawer.scope.pins:
-        if units.arrays["target"].dtype.kind == "i":
-            return units.updated({"target": np.array([units.width - 1, *units.arrays["target"][1:]])})
+    target = drawer.scope.form.tensors.get("target")
+    if target and isinstance(target.domain, Classes) and "target" not in drawer.scope.pins:
+        return units.updated({"target": np.array([units.sizes[target.domain.of] - 1, *units.arrays["target"][1:]])})
     return units
 
 

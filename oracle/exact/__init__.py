@@ -1,11 +1,14 @@
 """The numbers and functions that definitions are written in. The names are mpmath's."""
 
 from oracle.exact.functions import (
+    anything,
     cosh,
+    either,
     erf,
     erfc,
     exp,
     expm1,
+    frozen,
     fsum,
     log,
     log1p,
@@ -24,11 +27,14 @@ from oracle.exact.number import Real, gradient, stack
 
 __all__ = [
     "Real",
+    "anything",
     "cosh",
+    "either",
     "erf",
     "erfc",
     "exp",
     "expm1",
+    "frozen",
     "fsum",
     "gradient",
     "log",

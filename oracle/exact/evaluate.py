@@ -60,7 +60,7 @@ class Evaluation:
 
     def __init__(self, count: int) -> None:
         self.results: dict[Probe, Array] = {}
-        self.tied, self.near, self.undefined, self.unsettled = np.zeros((4, count), bool)
+        self.tied, self.near, self.open, self.undefined, self.unsettled = np.zeros((5, count), bool)
         self.bits = 0
 
     def record(self, index: Array, results: Mapping[Probe, Array], run: Run) -> None:
@@ -70,11 +70,12 @@ class Evaluation:
             self.results[probe][..., index] = values
             run.unsettled |= anywhere(~run.arithmetic.settled(values, run.floor))
         self.tied[index], self.near[index], self.undefined[index] = run.tied, run.near, run.undefined
+        self.open[index] = run.open
         self.unsettled[index] = run.unsettled & ~run.undefined
 
     def floats(self, probe: Probe) -> Array:
         """(points, *core), with NaN where there is no answer."""
-        values = np.where(self.undefined | self.unsettled, np.nan, self.results[probe].astype(float))
+        values = np.where(self.open | self.undefined | self.unsettled, np.nan, self.results[probe].astype(float))
         return np.moveaxis(values, -1, 0)
 
 

@@ -81,3 +81,21 @@ def log_softmax(x: Real) -> Real:
 
 def norm(x: Real) -> Real:
     return sqrt(fsum(x**2))
+
+
+def either(documented: Operand, other: Operand) -> Real:
+    """Two readings that are both defensible. The first is the exact one, and the second a `convention`."""
+    run = current.get()
+    run.near[:] = True
+    return real(other if run.lean > 0 else documented)
+
+
+def anything() -> Real:
+    """The result where mathematics has none, such as the angle of a zero vector."""
+    current.get().open[:] = True
+    return real(0)
+
+
+def frozen(x: Operand) -> Real:
+    """The same number, as a constant that no derivative passes through."""
+    return Real(real(x).value)

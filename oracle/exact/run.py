@@ -29,6 +29,8 @@ class Run:
         self.tied = np.zeros(count, bool)
         #: Rounding in the dtype could flip a comparison.
         self.near = np.zeros(count, bool)
+        #: Mathematics has no answer.
+        self.open = np.zeros(count, bool)
         #: The formula left its domain.
         self.undefined = np.zeros(count, bool)
         #: More precision is needed.

@@ -24,12 +24,10 @@ def exact_truth(units: Units, probes: Sequence[Probe], dtype: DType) -> Truth:
     with np.errstate(all="ignore"):
         truth = _reading(units, probes, dtype)
         for index, other in _other_readings(units, dtype):
-            alternative = _reading(other, probes, dtype)
+            alternative = _reading(other, probes, dtype, sensitive=False)
             for probe in probes:
-                value, slack, shift, reach = alternative[probe]
-                # An identical reading adds nothing, and must not make a smooth point look open.
-                spare = np.where(value == truth[probe].value[index], 0, 4 * slack) + reach
-                truth[probe].admit(value + shift - spare, value + shift + spare, index)
+                value, _, shift, reach = alternative[probe]
+                truth[probe].admit(value + shift - reach, value + shift + reach, index)
     return truth
 
 
@@ -48,25 +46,27 @@ def _other_readings(units: Units, dtype: DType) -> Iterator[tuple[Array, Units]]
         yield index, units.updated(flushed).take(index)
 
 
-def _reading(units: Units, probes: Sequence[Probe], dtype: DType) -> Truth:
+def _reading(units: Units, probes: Sequence[Probe], dtype: DType, *, sensitive: bool = True) -> Truth:
     truth = Truth(units, probes)
     has_nan = np.any([per_unit(np.isnan(array), np.logical_or, False) for array in units.reals.values()], axis=0)
     truth.matrix[0][:, has_nan] = np.nan
     numbers = np.flatnonzero(~has_nan)
     for group in by_integers(units.take(numbers)) if len(numbers) else ():
-        truth.matrix[..., numbers[group]] = _group(units.take(numbers[group]), probes, dtype).matrix
+        truth.matrix[..., numbers[group]] = _group(units.take(numbers[group]), probes, dtype, sensitive).matrix
     _open_hard_labels(units, truth)
     truth.matrix[1][:, units.non_finite] = 0
     truth.matrix[3][:, units.non_finite] = ANYTHING
     return truth
 
 
-def _group(units: Units, probes: Sequence[Probe], dtype: DType) -> Truth:
-    count, truth, wanted = len(units), Truth(units, probes), list(nudges(units))
+def _group(units: Units, probes: Sequence[Probe], dtype: DType, sensitive: bool) -> Truth:
+    count, truth, wanted = len(units), Truth(units, probes), list(nudges(units)) if sensitive else []
     with balls(LADDER[3]) as arithmetic:
         centre = Points.of(units, arithmetic)
         moves = [
-            {nudge.key: lift(arithmetic, np.moveaxis(step, 0, -1)) * _NUDGE} for nudge in wanted for step in nudge.steps
+            {key: lift(arithmetic, np.moveaxis(step, 0, -1)) * _NUDGE for key, step in steps.items()}
+            for nudge in wanted
+            for steps in nudge.steps
         ]
         points = _displaced(centre, [{}, *moves])
     found = settle(points, probes, dtype)
@@ -96,6 +96,7 @@ def _group(units: Units, probes: Sequence[Probe], dtype: DType) -> Truth:
             other = np.where(np.isnan(other), truth[probe].value[near], other)
             truth[probe].admit(other, other, near)
     _open_second_derivatives(truth)
+    truth.matrix[..., found.open[:count]] = np.reshape([np.nan, 0, 0, ANYTHING], (4, 1, 1))
     return truth
 
 

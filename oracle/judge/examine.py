@@ -11,7 +11,7 @@ from oracle.dtypes import Array
 from oracle.expected import Expectations, arrange
 from oracle.judge.calls import call
 from oracle.judge.outcome import Numbers, Outcome
-from oracle.judge.signs import Sign
+from oracle.judge.signs import Sign, on_landmark
 from oracle.observation import Adapter, Failure, Observation, Reading, Why
 from oracle.probe import VALUE, Kind, Probe
 from oracle.units import COTANGENT, per_unit
@@ -20,7 +20,8 @@ from oracle.verdict import CONVENTION, IMPRECISE, WRONG
 #: Tensor lengths that take a kernel's scalar tail, and its vector body.
 SHORT, LONG = 3, 64
 #: Wider rows are too dear to confirm in passing. A witness is confirmed all the same.
-_DEAR_WIDTH = 256
+DEAR_WIDTH = 256
+_MOST_MARKED = 64
 
 
 class Examiner:
@@ -33,7 +34,7 @@ class Examiner:
         last = self._last
         if not (last and last.case.arrays is case.arrays and last.case.options == case.options):
             last = None
-        if last is None or last.case.piece != case.piece or not set(case.kinds) <= set(last.case.kinds):
+        if last is None or last.case.piece != case.piece or not set(case.probes) <= set(last.case.probes):
             last = self._last = Expectations(case)
         return last
 
@@ -75,21 +76,21 @@ class Examiner:
         expectations = self.expectations(case)
         solution = expectations.solution
         numbers = Numbers.graded(observed, expectations[probe], case)
-        for rank in (WRONG, IMPRECISE) if solution.screened.any() and case.units.width <= _DEAR_WIDTH else ():
-            chunk = 32
-            while True:
+        for rank in (WRONG, IMPRECISE) if solution.screened.any() and case.units.width <= DEAR_WIDTH else ():
+            # Every `wrong` is followed up. An `imprecise` that the first few do not bear out is the reference's own.
+            for chunk in (16 * 4**n for n in range(8 if rank == WRONG else 2)):
                 accused = np.broadcast_to(numbers.worst == rank, solution.place.shape)
                 if rank == WRONG:
                     accused = accused | per_unit(np.isnan(numbers.expected.exact), np.logical_or, False)
-                suspects = solution.place[accused & solution.screened[solution.place]][:chunk]
-                if not len(suspects):
+                rows = np.flatnonzero(accused & solution.screened[solution.place])
+                if not len(rows):
                     break
-                solution.make_exact(np.unique(suspects))
+                # The reference knows no conventions, and landmarks are where they are.
+                marked = rows[on_landmark(case.units.take(rows), case.dtype)][: _MOST_MARKED * (rank == WRONG)]
+                solution.make_exact(np.unique(solution.place[np.concatenate([marked, rows[:chunk]])]))
                 numbers = Numbers.graded(observed, expectations[probe], case)
-                asked = np.isin(solution.place, suspects)
-                if np.broadcast_to(numbers.worst == rank, asked.shape)[asked].all():
+                if np.broadcast_to(numbers.worst == rank, accused.shape)[rows[:chunk]].mean() > 0.5:
                     break
-                chunk *= 4
         return numbers
 
     def _like_covers(self, case: Case) -> bool:
@@ -163,7 +164,7 @@ def _blame(case: Case, probe: Probe, failure: Failure) -> Sign | None:
     """None if the failure only shows that something is not offered."""
     if failure.why is Why.CRASHED:
         return Sign.CRASH
-    optional_manner = case.manner.mixed or case.manner in (Manner.VMAP, Manner.TRAINING)
+    optional_manner = case.manner.mixed or case.manner in (Manner.VMAP, Manner.TRAINING, Manner.OUT)
     if failure.why is Why.REFUSED or optional_manner or case.units.non_finite.any():
         return None
     if probe == VALUE:

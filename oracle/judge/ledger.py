@@ -146,6 +146,8 @@ class Ledger:
             seen = (each for each, _ in witness.flaws() if each.resembles(flaw) and not each.sign.at_landmark)
             flaw = next(seen, flaw)
         finding = write_up(examiner, witness, flaw, self._like)
+        if flaw.sign.at_landmark and finding.sign != flaw.sign:
+            flaw = replace(flaw, sign=Sign.SATURATION)
         key = (finding.verdict, finding.sign, finding.needs, finding.shared, outcome.case.form.label)
         cause = next((each for each in account.causes if key == (*_key(each.finding), each.form)), None)
         if cause is None:

@@ -11,16 +11,20 @@ from oracle import guard
 from oracle.case import Case, Manner
 from oracle.constraints import violations
 from oracle.dtypes import Array
+from oracle.expected import arrange, exact_result
 from oracle.judge.calls import call
-from oracle.judge.examine import Examiner
-from oracle.judge.outcome import Flaw, Outcome
+from oracle.judge.examine import DEAR_WIDTH, Examiner
+from oracle.judge.outcome import Flaw, Numbers, Outcome
 from oracle.judge.signs import Sign, on_landmark
 from oracle.observation import Cost, Failure, Why
 from oracle.probe import VALUE, Kind
 from oracle.units import COTANGENT, Units, described, direction, per_unit
+from oracle.verdict import Verdict
 
 #: How many calls of a new shape a witness may take.
 _BUDGET = {Cost.NOTHING: 80, Cost.JIT: 16, Cost.BUILD: 2}
+#: How many candidates a `wrong` witness may take in all. Other verdicts get fewer.
+_TRIES = 120
 _COUNTS = (2, 3, 4, 8, 16, 17, 32, 33, 64, 65, 129, 257, 1025, 2049, 4097, 1 << 14, 1 << 16, 1 << 18)
 
 
@@ -54,11 +58,21 @@ def simplest(outcome: Outcome, flaw: Flaw, rows: Array) -> int:
     return int(rows[np.argmin(score)])
 
 
+def borne_out(outcome: Outcome) -> bool:
+    """Whether the results are as bad against mpmath as they were against the JAX reference."""
+    case, numbers = outcome.case, outcome.numbers
+    if numbers is None:
+        return True
+    expected = replace(numbers.expected, exact=arrange(case, outcome.probe, exact_result(case, outcome.probe)))
+    return bool(Numbers.graded(numbers.observed, expected, case).worst.max() >= numbers.worst.max())
+
+
 class Shrinker:
     def __init__(self, examiner: Examiner, outcome: Outcome, flaw: Flaw, row: int) -> None:
         self._examiner, self._scope, self._flaw = examiner, examiner.scope, flaw
         self._probe, self._origin, self._row = outcome.probe, outcome, row
         self._budget = _BUDGET[examiner.adapter.cost]
+        self._tries = _TRIES if flaw.verdict is Verdict.WRONG else _TRIES // 8
         self._shapes: set[object] = set()
         kinds = (Kind.VALUE, Kind.GRAD, outcome.probe.kind) if outcome.probe != VALUE else (Kind.VALUE,)
         self._kinds = outcome.case.kinds if flaw.sign is Sign.MUTATION else tuple(dict.fromkeys(kinds))
@@ -73,9 +87,13 @@ class Shrinker:
         case = self._origin.case
         if self._origin.by_unit and self._origin.numbers is not None and len(case.units):
             lone = case.with_units(case.units.take([self._row]))
-            # Most faults need nothing but their point, and this one call shows it.
-            if not self._try(self._plainest(lone)) and not self._try(lone):
+            if case.units.width > DEAR_WIDTH:
+                self._first(self._slices(lone))
+            # Most faults need nothing but their point, and one call shows it.
+            elif not self._try(self._plainest(lone)) and not self._try(lone):
                 self._first(self._copies(case, self._row))
+        elif case.units.width > DEAR_WIDTH:
+            self._first(self._slices(case))
         if not self.confirmed:
             return self._confirm_in_place()
         for step in (self._manner, self._settings, self._fewer, self._settings, self._narrower, self._seeds):
@@ -102,17 +120,33 @@ class Shrinker:
         return self.best
 
     def _confirm_in_place(self) -> Outcome | None:
-        """A fault that needs its place in a large tensor: keep the tensor, and confirm that one unit."""
-        solution = self._examiner.expectations(self._origin.case).solution
-        solution.make_exact(solution.place[[self._row] if self._origin.by_unit else slice(None)])
-        again = self._examiner.examine(self._origin.case, [self._probe]).get(self._probe)
-        return again if again and self._shows(again) else None
+        """A fault that needs its large tensor: keep the tensor, and confirm the one unit."""
+        case, origin = self._origin.case, self._origin
+        if case.units.width > DEAR_WIDTH:
+            # The JAX reference keeps its say on the tolerance; the witness's exact result comes from mpmath.
+            lone = case.with_units(case.units.take([self._row])) if origin.by_unit else case
+            again = self._examiner.examine(replace(lone, bulk=True), [self._probe]).get(self._probe)
+            witness = again if again and self._shows(again) else origin
+            return witness if borne_out(witness) else None
+        solution = self._examiner.expectations(case).solution
+        solution.make_exact(solution.place[[self._row] if origin.by_unit else slice(None)])
+        again = self._examiner.examine(case, [self._probe]).get(self._probe)
+        flaws = again.flaws() if again else ()
+        return again if any(flaw.resembles(self._flaw) and self._row in rows for flaw, rows in flaws) else None
+
+    def _slices(self, case: Case) -> Iterator[Case]:
+        """A few classes from each end of a wide row, from few to many."""
+        width = case.units.width
+        for count in (count for count in (2, 9, 33, 129, 513, 2049) if count < width and not case.form.sizes):
+            yield case.with_units(
+                _with_classes(case, np.r_[: count // 2, width - (count + 1) // 2 : width]), case.batch
+            )
 
     def _shows(self, outcome: Outcome) -> bool:
         return any(flaw.resembles(self._flaw) for flaw, _ in outcome.flaws())
 
     def _try(self, candidate: Case) -> bool:
-        case = self._scope.fit(replace(candidate, kinds=self._kinds, bulk=False))
+        case = self._scope.fit(replace(candidate, kinds=self._kinds, bulk=False, focus=None))
         if (
             case is None
             or violations(case.form, case.tensors, case.options)
@@ -129,6 +163,8 @@ class Shrinker:
         if shape not in self._shapes and len(self._shapes) >= self._budget:
             return False
         self._shapes.add(shape)
+        self._tries -= 1
+        case = case if self._flaw.sign is Sign.MUTATION else replace(case, focus=self._probe)
         probes = case.probes if self._flaw.sign is Sign.MUTATION else [self._probe]
         outcome = self._examiner.examine(case, probes).get(self._probe)
         if outcome is None or not self._shows(outcome):
@@ -224,7 +260,11 @@ class Shrinker:
     def _simplify_numbers(self) -> None:
         """Constant tensors if the witness is large; else each number in turn, staying on or off its landmark."""
         for name in self.best.case.units.reals:
-            if name in self._scope.pins or getattr(self.best.case.form.tensors[name].domain, "simplex", False):
+            if (
+                not self.best.case.form.tensors[name].continuous
+                or name in self._scope.pins
+                or getattr(self.best.case.form.tensors[name].domain, "simplex", False)
+            ):
                 continue
             array = self.best.case.arrays[name]
             spots: list[Any] = [...] if array.size > 12 else list(np.ndindex(array.shape))

@@ -113,12 +113,18 @@ def magnitudes(units: Units) -> tuple[Array, Array]:
     return largest, smallest
 
 
+def usual(units: Units) -> Array:
+    """The units whose numbers are all of ordinary size."""
+    largest, smallest = magnitudes(units)
+    return np.asarray((largest <= 8) & (smallest >= 2**-6))
+
+
 def on_landmark(units: Units, dtype: DType) -> Array:
     """Formulas break at 0 and at ties whether or not the op does, so both count."""
     marks = dtype.round([0, *invoke(units.form.landmarks, units.options)])
     main = units.natural(units.form.main.name)
     if units.form.main.less == "max":
-        return np.asarray(per_unit(main == 0, np.add, 0) > 1)
+        return per_unit((main == 0).sum(axis=-1) > 1, np.logical_or, False)
     # Where subnormals are flushed, they are 0.
     return per_unit(np.isin(main, marks) | (np.abs(main) < dtype.tiny), np.logical_or, False)
 
@@ -137,21 +143,24 @@ def read_signs(units: Units, dtype: DType, order: int, bad: Array, symptoms: Sym
         if all(4 * bad[side].mean() <= bad[here].mean() for side in sides if len(side)):
             isolated |= here
     offset = (largest >= 16 * np.maximum(np.abs(position), 1)) & (units.form.main.less is not None)
-    usual = (largest <= 8) & (smallest >= 2**-6)
-    pervasive = np.bool_(4 * (bad & usual).sum() > usual.sum())
-    typical = bad & usual & ~isolated
+    plain = usual(units)
+    small = marked | (smallest < 2**-6)
+    # A large input is no overflow if it also has the zero that is enough on its own.
+    singular = small & ((largest <= 8) | (bad & symptoms.non_finite & (largest <= 8)).any())
+    pervasive = np.bool_(4 * (bad & plain).sum() > plain.sum())
+    typical = bad & plain & ~isolated
     slight = typical.any() and symptoms.slight[typical].mean() > 0.9
     rules = [
         (symptoms.non_finite & units.masked, Sign.MASKED),
+        (symptoms.non_finite & ~pervasive & singular, Sign.SINGULAR),
         (symptoms.non_finite & ~pervasive & (largest > 8), Sign.OVERFLOW),
-        (symptoms.non_finite & ~pervasive & (marked | (smallest < 2**-6)), Sign.SINGULAR),
         (symptoms.non_finite, Sign.NON_FINITE),
         (offset & ~pervasive, Sign.OFFSET),
         (isolated & (order == 0) & ~symptoms.slight, Sign.BOUNDARY),
         (isolated & symptoms.kinked & ~symptoms.slight, Sign.BAD_SLOPE),
         (isolated & ~symptoms.slight, Sign.FALSE_KINK),
         (symptoms.imprecise, Sign.CANCELLATION),
-        (~usual & ~pervasive, Sign.SATURATION),
+        (~plain & ~pervasive, Sign.SATURATION),
         (np.full(len(units), slight), Sign.SLIGHT),
     ]
     codes = [SIGNS.index(sign) for _, sign in rules]

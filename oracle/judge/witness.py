@@ -1,15 +1,14 @@
 """Write a shrunk outcome up as a finding: its cause in words, its exact result from mpmath, and its snippet."""
 
 import textwrap
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from oracle.case import Case, Manner
-from oracle.cases.scope import LAYOUTS
 from oracle.dtypes import Array
 from oracle.expected import exact_result
+from oracle.judge.diagnosis import Diagnosis
 from oracle.judge.examine import Examiner
 from oracle.judge.outcome import Flaw, Outcome
 from oracle.judge.signs import Sign, magnitudes
@@ -17,7 +16,7 @@ from oracle.literals import compact, source
 from oracle.probe import VALUE, Kind, Probe
 from oracle.results import Finding
 from oracle.units import COTANGENT, direction, unflatten
-from oracle.verdict import CONVENTION, WRONG, Verdict
+from oracle.verdict import CONVENTION, WRONG
 
 MANY, SEEDED = "several elements", "a cotangent other than 1"
 #: A result with more elements than this is shown by its worst one.
@@ -55,49 +54,12 @@ def needs_of(examiner: Examiner, outcome: Outcome) -> frozenset[str]:
     return frozenset(needs)
 
 
-def _refined(examiner: Examiner, outcome: Outcome, flaw: Flaw, needs: frozenset[str]) -> Sign:
-    """What the witness needs says more about the cause than its numbers do."""
-    case, sign = outcome.case, flaw.sign
-    if outcome.numbers is None or sign.family not in (Sign.MISMATCH, Sign.NON_FINITE):
-        return sign
-    if case.manner in (*LAYOUTS, Manner.OFFSET):
-        return Sign.LAYOUT
-    if case.manner is not Manner.PLAIN or sign.at_landmark:
-        return sign
-    summed = case.form.reduction(case.options) != "none"
-    if (summed and len(case.units) > 16) or case.units.width > 16:
-        return Sign.ACCUMULATOR
-    gross = outcome.numbers.excess.max(initial=0) > 4 or case.dtype.eps > 1e-4
-    if (
-        SEEDED in needs
-        and gross
-        and sign is Sign.MISMATCH
-        and (outcome.probe.kind is Kind.GRAD or not case.form.main.core)
-    ):
-        return Sign.COTANGENT
-    if summed and "reduction" in examiner.scope.free and flaw.verdict is Verdict.WRONG:
-        total = replace(case, options={**case.options, **examiner.scope.reduced("sum")})
-        if total.options != case.options:
-            again = examiner.examine(total, [outcome.probe]).get(outcome.probe)
-            if (
-                again
-                and again.numbers is not None
-                and all(each.verdict is not Verdict.WRONG for each, _ in again.flaws())
-            ):
-                return Sign.DENOMINATOR
-    expected = outcome.numbers.expected
-    small = np.abs(expected.exact) * 64 * case.dtype.eps < expected.loose
-    if sign is Sign.CANCELLATION and not (small & (outcome.numbers.grades > CONVENTION)).any():
-        return Sign.ROUNDING
-    return sign
-
-
 def write_up(examiner: Examiner, outcome: Outcome, flaw: Flaw, like: str = "") -> Finding:
     case, probe = outcome.case, outcome.probe
     if case.piece:
         case = case.pieces()[0]
     needs = needs_of(examiner, outcome)
-    sign = _refined(examiner, outcome, flaw, needs)
+    sign = Diagnosis(examiner, outcome, flaw).sign(seeded=SEEDED in needs)
     cause, observed, exact, spot = sign.text, outcome.defects.get(flaw.sign), None, None
     if observed is not None:
         cause = f"{cause}: {observed}"
@@ -110,6 +72,8 @@ def write_up(examiner: Examiner, outcome: Outcome, flaw: Flaw, like: str = "") -
         exact, observed, spot, other = _numbers(outcome)
         if flaw.sign is Sign.UNLIKE:
             cause = f"{cause}: {like} gives {other}"
+    if sign not in (Sign.COTANGENT, Sign.MISMATCH):
+        needs -= {SEEDED}
     shown = sorted(needs - ({SEEDED} if sign is Sign.COTANGENT else set()) - ({MANY} if len(needs) > 1 else set()))
     if shown:
         cause = f"{cause} (with {', '.join(shown)})"
@@ -153,7 +117,7 @@ def _numbers(outcome: Outcome) -> tuple[Any, Any, int | None, Any]:
         return exact_result(case, probe).tolist(), observed.tolist(), None, other.tolist()
     badness = numbers.grades + (numbers.grades > CONVENTION) * np.arctan(numbers.error) / 2
     spot = int(np.argmax(restored(badness)))
-    if outcome.by_unit and case.form.reduction(case.options) == "none":
+    if outcome.by_unit and len(case.units) > 1 and case.form.reduction(case.options) == "none":
         # Only its own unit needs mpmath.
         row, *place = np.unravel_index(np.argmax(badness), badness.shape)
         exact = exact_result(case.with_units(case.units.take([row])), probe).reshape(badness.shape[1:])[tuple(place)]

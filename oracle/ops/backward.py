@@ -8,59 +8,77 @@ from oracle.domains import COTANGENT
 from oracle.exact import Real, gradient
 from oracle.exact.number import real
 from oracle.lazy import jax
-from oracle.spec import REDUCTION_CODES, Batching, Form, Op, Option, Tensor, invoke
+from oracle.spec import REDUCTION_CODES, Batching, Form, Op, Option, Tensor, bounded, invoke
 
 REDUCTION_CODE = Option("reduction", REDUCTION_CODES.index("mean"), (0, 2), required=True, closed=True)
+GRAD_OUTPUT = Tensor("grad_output", COTANGENT)
 
 
 def backward(
-    forward: Op,
+    forward: Op | Form,
     name: str,
     signature: str,
     *,
-    fixed: Mapping[str, Any] | None = None,
+    input: str = "self",
     extra: tuple[Tensor | Option, ...] = (),
     **changes: Any,
 ) -> Op:
-    """`signature` lists ATen's arguments in order: the cotangent first, and `self` for the forward op's input.
+    """`signature` lists ATen's arguments in order: the cotangent first, and `input` for the forward op's input.
 
     The result is the cotangent times the derivative of the branch that the forward definition takes, so at a kink
-    it is ATen's choice of slope. Forward options that are not listed keep their defaults, or the values in `fixed`.
-    `extra` declares arguments that the forward op lacks, and `changes` replaces fields of the form.
+    it is ATen's choice of slope. Forward options that are not listed keep their defaults. `extra` declares
+    arguments that the forward op lacks, and `changes` replaces fields of each derived form.
     """
-    form = forward.forms[0]
-    seed, *names = signature.split()
-    main = form.main.name
-    constants = {name: value for name, value in form.defaults.items() if name not in names} | dict(fixed or {})
+    forms = forward.forms if isinstance(forward, Op) else (forward,)
+    derived = [replace(_derived(form, signature.split(), input, extra), **changes) for form in forms]
+    return aten(name, *derived)
+
+
+def aten(name: str, *forms: Form) -> Op:
+    return Op(name, tuple(forms), (f"{name}.default",))
+
+
+def of_output(output: Tensor, definition: Callable[..., Any], stable: Callable[..., Any], *options: Option) -> Form:
+    """A backward op that is handed the forward op's output, and so has a formula of its own."""
+    seed = replace(GRAD_OUTPUT, core=output.core, axes=output.axes)
+    parameters = (seed, output, *options)
+    return Form(parameters, definition, stable, scale=bounded, output=output.core, order=1, backward=True)
+
+
+def _derived(form: Form, names: list[str], input: str, extra: tuple[Tensor | Option, ...]) -> Form:
+    seed, main = names[0], form.main.name
+
+    def forward_arguments(given: Mapping[str, Any], at: Any = None) -> dict[str, Any]:
+        return {**dict.fromkeys(form.tensors), **form.defaults, **given, main: given.get(input) if at is None else at}
 
     def renamed(function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda **given: invoke(function, {**constants, **given, main: given.get("self")})
+        return lambda **given: invoke(function, forward_arguments(given))
 
     def definition(**given: Any) -> Real:
-        value = form.apply(form.definition, {**constants, **given, main: given["self"]})
-        return gradient(real(value), [given["self"]], given[seed])[0]
+        value = real(form.apply(form.definition, forward_arguments(given)))
+        return gradient(value, [given[input]], given[seed])[0]
 
     def stable(**given: Any) -> Any:
-        assert form.stable
         function = form.stable
-        _, pull = jax.vjp(lambda x: form.apply(function, {**constants, **given, main: x}), given["self"])
+        assert function
+        _, pull = jax.vjp(lambda x: form.apply(function, forward_arguments(given, x)), given[input])
         return pull(given[seed])[0]
 
     def scale(order: int, **given: Any) -> Any:
         return renamed(form.scale)(order=order + 1, **given) if form.scale else 1
 
-    definition.__doc__ = f"{seed} · d/d(self) of {forward.name}"
+    definition.__doc__ = f"{seed} · d/d({input}) of {(form.definition.__doc__ or '').splitlines()[0]}"
     declared: dict[str, Tensor | Option] = {
         **{key: replace(tensor, grad=False) for key, tensor in form.tensors.items()},
         **{key: replace(option, required=True) for key, option in form.options.items()},
         seed: replace(form.result, name=seed, domain=COTANGENT, batching=Batching.OUTPUT),
-        "self": replace(form.main, name="self"),
+        input: replace(form.main, name=input),
         "reduction": REDUCTION_CODE,
         **{each.name: each for each in extra},
     }
-    derived: Form = replace(
+    return replace(
         form,
-        parameters=tuple(declared[key] for key in (seed, *names)),
+        parameters=tuple(declared[key] for key in names),
         definition=definition,
         stable=stable,
         landmarks=renamed(form.landmarks),
@@ -69,6 +87,4 @@ def backward(
         output=form.main.core,
         order=1,
         backward=True,
-        label="",
     )
-    return Op(name, (replace(derived, **changes),), (f"{name}.default",))

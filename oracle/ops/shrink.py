@@ -1,10 +1,13 @@
 """The shrinkage activations."""
 
+import math
+
 from oracle.domains import NON_NEGATIVE
-from oracle.exact import Real
+from oracle.exact import Real, tanh
 from oracle.lazy import jnp
+from oracle.ops import stable
 from oracle.ops.backward import backward
-from oracle.ops.stable import Floats
+from oracle.ops.stable import Floats, hinge
 from oracle.spec import Form, Op, Option, Tensor
 
 
@@ -29,3 +32,30 @@ HARDSHRINK = Op(
     aliases=("hardshrink.default",),
 )
 HARDSHRINK_BACKWARD = backward(HARDSHRINK, "hardshrink_backward", "grad_out self lambd")
+
+
+def softshrink(input: Real, lambd: Real) -> Real | int:
+    """x - λ if x > λ, x + λ if x < -λ, else 0"""
+    return input - lambd if input > lambd else input + lambd if input < -lambd else 0
+
+
+def stable_softshrink(input: Floats, lambd: float) -> Floats:
+    return hinge(input - lambd) - hinge(-input - lambd)
+
+
+def tanhshrink(input: Real) -> Real:
+    """x - tanh x"""
+    return input - tanh(input)
+
+
+def stable_tanhshrink(input: Floats) -> Floats:
+    # Near 0, (x cosh x - sinh x) / cosh x, whose series has terms of one sign.
+    small = jnp.abs(input) < 1
+    x = jnp.where(small, input, 0)
+    series = sum(2 * n * x ** (2 * n + 1) / float(math.factorial(2 * n + 1)) for n in range(10, 0, -1))
+    return jnp.where(small, series / jnp.cosh(x), input - stable.tanh(input))
+
+
+SOFTSHRINK = Op("softshrink", (Form((Tensor("input"), LAMBD), softshrink, stable_softshrink, thresholds),))
+SOFTSHRINK_BACKWARD = backward(SOFTSHRINK, "softshrink_backward", "grad_output self lambd")
+TANHSHRINK = Op("tanhshrink", (Form((Tensor("input"),), tanhshrink, stable_tanhshrink),))

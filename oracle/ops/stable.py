@@ -46,3 +46,37 @@ def one_hot(target: Floats, like: Floats) -> Floats:
 
 def pick(x: Floats, target: Floats) -> Floats:
     return jnp.where(one_hot(target, x), x, 0).sum(axis=-1)
+
+
+def magnitude(x: Floats) -> Floats:
+    """|x| with slope 1 at 0, so that formulas that are smooth there stay so."""
+    return jnp.where(x < 0, -x, x)
+
+
+def tanh(x: Floats) -> Floats:
+    # The slope of jnp.tanh is 1 - tanh², which is 0 long before the true one is.
+    small = magnitude(x) < 1
+    return jnp.where(small, jnp.tanh(x), jnp.where(x < 0, -1, 1) * (1 - 2 * sigmoid(-2 * magnitude(x))))
+
+
+def expm1_below_zero(x: Floats) -> Floats:
+    """For x <= 0. The slope of jnp.expm1 is expm1 + 1, which loses its tail."""
+    x = jnp.where(x > 0, 0, x)
+    return jnp.where(x > -1, jnp.expm1(x), jnp.exp(x) - 1)
+
+
+def logaddexp(a: Floats, b: Floats) -> Floats:
+    high, low = jnp.where(a > b, a, b), jnp.where(a > b, b, a)
+    return high + jnp.log1p(jnp.exp(low - high))
+
+
+def hinge(x: Floats) -> Floats:
+    return jnp.where(x > 0, x, 0)
+
+
+def norm(x: Floats, p: float = 2) -> Floats:
+    """Along the last axis, scaled so that no power overflows. Its slope at 0 is 0."""
+    largest = jax.lax.stop_gradient(jnp.abs(x).max(axis=-1))
+    zero = largest == 0
+    scaled = jnp.where(zero[..., None], 1, x / jnp.where(zero, 1, largest)[..., None])
+    return largest * (magnitude(scaled) ** p).sum(axis=-1) ** (1 / p)

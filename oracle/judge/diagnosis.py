@@ -1,0 +1,73 @@
+"""Test a suspected cause by experiment: change the one thing in the witness, and see whether the fault goes."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from oracle.case import Case, Manner
+from oracle.cases.scope import LAYOUTS
+from oracle.constraints import violations
+from oracle.judge.examine import Examiner
+from oracle.judge.outcome import Flaw, Outcome
+from oracle.judge.signs import Sign, usual
+from oracle.probe import Kind
+from oracle.verdict import CONVENTION, Verdict
+
+
+class Diagnosis:
+    def __init__(self, examiner: Examiner, witness: Outcome, flaw: Flaw) -> None:
+        self._examiner, self._witness, self._flaw, self._case = examiner, witness, flaw, witness.case
+
+    def sign(self, *, seeded: bool) -> Sign:
+        """`seeded` says that the witness needs a cotangent or a direction other than ones."""
+        case, sign, numbers = self._case, self._flaw.sign, self._witness.numbers
+        if numbers is None or sign.family not in (Sign.MISMATCH, Sign.NON_FINITE):
+            return sign
+        if case.manner is not Manner.PLAIN:
+            return Sign.LAYOUT if case.manner in (*LAYOUTS, Manner.OFFSET) else sign
+        reduced = case.form.reduction(case.options) != "none"
+        if (reduced and len(case.units) > 16) or case.units.width > 16:
+            return Sign.ACCUMULATOR
+        if sign.at_landmark:
+            if self._only_on_the_landmark():
+                return sign
+            sign = Sign.MISMATCH if usual(case.units).all() else Sign.SATURATION
+        if self._flaw.verdict is not Verdict.WRONG:
+            small = np.abs(numbers.expected.exact) * 64 * case.dtype.eps < numbers.expected.loose
+            return Sign.CANCELLATION if (small & (numbers.grades > CONVENTION)).any() else Sign.ROUNDING
+        if sign.family is Sign.MISMATCH and self._needs_the_offset():
+            return Sign.OFFSET
+        # In a row, other directions reach other elements, so only the cotangent of a gradient tells.
+        telling = self._witness.probe.kind is Kind.GRAD or not case.form.main.core
+        if seeded and telling and sign is Sign.MISMATCH and numbers.excess.max() > 2:
+            return Sign.COTANGENT
+        if reduced and "reduction" in self._examiner.scope.free:
+            options = {**case.options, **self._examiner.scope.reduced("sum")}
+            if options != case.options and self._cured(replace(case, options=options)):
+                return Sign.DENOMINATOR
+        return sign
+
+    def _cured(self, changed: Case) -> bool:
+        probe = self._witness.probe
+        again = self._examiner.examine(changed, [probe]).get(probe)
+        return bool(again and again.numbers and again.numbers.worst.max(initial=0) < self._flaw.verdict.rank)
+
+    def _valid(self, case: Case) -> bool:
+        return not (violations(case.form, case.tensors, case.options) or self._examiner.scope.excess(case))
+
+    def _only_on_the_landmark(self) -> bool:
+        case, name = self._case, self._case.form.main.name
+        main, reach = case.arrays[name], float(np.abs(case.units.position).max(initial=0))
+        # Each element moves by its own amount, so that ties break too.
+        step = (reach or 1) / 32 * (1 + np.arange(main.size).reshape(main.shape) / main.size)
+        sides = [case.updated({name: case.dtype.round(main + way * step)}) for way in (-1, 1)]
+        return all(self._cured(side) for side in sides if self._valid(side))
+
+    def _needs_the_offset(self) -> bool:
+        case, main = self._case, self._case.form.main
+        if main.less is None or len(case.units) != 1:
+            return False
+        origin = case.arrays[main.name].max() if main.less == "max" else case.arrays[main.less]
+        names = [name for name, each in case.form.tensors.items() if name == main.less or each.less == main.less]
+        shifted = case.updated({name: case.dtype.round(case.arrays[name] - origin) for name in names})
+        return bool(np.abs(origin).max() > 2) and self._valid(shifted) and self._cured(shifted)

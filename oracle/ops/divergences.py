@@ -1,0 +1,105 @@
+"""Divergences between distributions."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from oracle.domains import LABEL, LOG_PROBABILITY, POSITIVE, PROBABILITY
+from oracle.exact import Real, exp, fsum, log, log_softmax
+from oracle.lazy import jnp
+from oracle.ops import stable
+from oracle.ops.stable import Floats
+from oracle.spec import REDUCTION, Form, Op, Option, Shape, Tensor, selector
+
+
+def kl(input: Real, target: Real) -> Real:
+    """y (log y - x); or exp(y) (y - x) with log_target"""
+    return target * (log(target) - input)
+
+
+def stable_kl(input: Floats, target: Floats) -> Floats:
+    return stable.times(target, jnp.log(jnp.where(target == 0, 1, target)) - input)
+
+
+def kl_of_logs(input: Real, target: Real) -> Real:
+    return exp(target) * (target - input)
+
+
+def stable_kl_of_logs(input: Floats, target: Floats) -> Floats:
+    return jnp.exp(target) * jnp.where(target == -jnp.inf, 0, target - input)
+
+
+def kl_divisor(reduction: str, count: int, batch: Shape) -> int:
+    return {"mean": count, "batchmean": batch[0] if batch else 1}.get(reduction, 1)
+
+
+LOG_P = Tensor("input", LOG_PROBABILITY, masked=True)
+KL_REDUCTION = replace(REDUCTION, tries=(*REDUCTION.tries, "batchmean"))
+KL_DIV = Op(
+    "kl_div",
+    (
+        Form(
+            (LOG_P, Tensor("target", LABEL), KL_REDUCTION, selector("log_target", False, default=True)),
+            kl,
+            stable_kl,
+            divisor=kl_divisor,
+            label="probabilities",
+        ),
+        Form(
+            (LOG_P, replace(LOG_P, name="target"), KL_REDUCTION, selector("log_target", True)),
+            kl_of_logs,
+            stable_kl_of_logs,
+            divisor=kl_divisor,
+            label="log-probabilities",
+        ),
+    ),
+    ("kl_divergence",),
+)
+
+
+def jensen_shannon(input: Real, target: Real, beta: Real, temperature: Real) -> Real:
+    """β KL(P‖M) + (1 - β) KL(Q‖M), with M = βP + (1 - β) Q
+
+    Q and P are the softmax of the student's logits (input) and of the teacher's (target), over the temperature.
+    As in distillation libraries, β = 0 means KL(P‖Q) and β = 1 means KL(Q‖P).
+    """
+    student, teacher = log_softmax(input / temperature), log_softmax(target / temperature)
+    if beta == 0 or beta == 1:
+        return fsum(kl_of_logs(student, teacher) if beta == 0 else kl_of_logs(teacher, student))
+    mixture = log(beta * exp(teacher) + (1 - beta) * exp(student))
+    return fsum(beta * kl_of_logs(mixture, teacher) + (1 - beta) * kl_of_logs(mixture, student))
+
+
+def stable_jensen_shannon(input: Floats, target: Floats, beta: float, temperature: float) -> Floats:
+    student, teacher = (stable.log_softmax(stable.split_logsumexp(x)[1] / temperature) for x in (input, target))
+    if beta in (0, 1):
+        return (stable_kl_of_logs(student, teacher) if beta == 0 else stable_kl_of_logs(teacher, student)).sum(axis=-1)
+    mixture = stable.logaddexp(jnp.log(beta) + teacher, jnp.log1p(-beta) + student)
+    return (beta * stable_kl_of_logs(mixture, teacher) + (1 - beta) * stable_kl_of_logs(mixture, student)).sum(axis=-1)
+
+
+def jensen_shannon_scale(order: int, input: Any, target: Any, temperature: float) -> Any:
+    """Every derivative has terms p log p, and each order divides by the temperature."""
+    spread = np.maximum(np.ptp(input, axis=-1), np.ptp(target, axis=-1)) / temperature
+    return np.clip(spread, 1, 4 if order else None) / temperature**order
+
+
+JSD = Op(
+    "jsd_loss",
+    (
+        Form(
+            (
+                Tensor("input", core="C", less="max"),
+                Tensor("target", core="C", less="max"),
+                Option("beta", 0.5, (0.25, 0.0, 1.0, 0.9), PROBABILITY),
+                Option("temperature", 1.0, (2.0, 0.5), POSITIVE),
+                REDUCTION,
+            ),
+            jensen_shannon,
+            stable_jensen_shannon,
+            scale=jensen_shannon_scale,
+        ),
+    ),
+    ("jsd", "jensen_shannon"),
+)

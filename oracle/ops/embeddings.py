@@ -1,0 +1,175 @@
+"""Similarities and losses between embedding vectors."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from oracle.domains import NON_NEGATIVE, POSITIVE, SIGN, Integers, Interval
+from oracle.dtypes import Array
+from oracle.exact import Real, anything, exp, fsum, log, maximum, minimum, norm
+from oracle.lazy import jnp
+from oracle.ops import stable
+from oracle.ops.stable import Floats, hinge
+from oracle.spec import REDUCTION, Form, Op, Option, Tensor, along_dim
+
+
+def lengths(x: Array) -> Array:
+    return np.asarray(np.hypot.reduce(np.abs(x), axis=-1))
+
+
+def unit(x: Floats, eps: float = 0) -> Floats:
+    length = stable.norm(x)[..., None]
+    return x / jnp.where(length > eps, length, eps)
+
+
+def cosine_similarity(x1: Real, x2: Real, eps: Real) -> Real:
+    """x1 · x2 / (max(‖x1‖, eps) max(‖x2‖, eps))"""
+    return fsum(x1 * x2) / (maximum(norm(x1), eps) * maximum(norm(x2), eps))
+
+
+COSINE_SIMILARITY = Op(
+    "cosine_similarity",
+    (
+        Form(
+            (
+                Tensor("x1", core="D", axes=along_dim),
+                Tensor("x2", core="D", axes=along_dim),
+                Option("dim", 1, (0, -1)),
+                Option("eps", 1e-8, (0.5,), POSITIVE),
+            ),
+            cosine_similarity,
+            lambda x1, x2, eps: (unit(x1, eps) * unit(x2, eps)).sum(axis=-1),
+            scale=lambda order, x1, x2, eps: np.maximum(np.minimum(lengths(x1), lengths(x2)), eps) ** -order,
+            ranks=range(1, 7),
+        ),
+    ),
+)
+
+
+def cosine_embedding(input1: Real, input2: Real, target: Real, margin: Real) -> Real:
+    """1 - cos(x1, x2) if y = 1; max(cos(x1, x2) - margin, 0) if y = -1"""
+    if fsum(input1**2) == 0 or fsum(input2**2) == 0:
+        return anything()
+    cosine = fsum(input1 * input2) / (norm(input1) * norm(input2))
+    return 1 - cosine if target == 1 else maximum(cosine - margin, 0)
+
+
+def stable_cosine_embedding(input1: Floats, input2: Floats, target: Floats, margin: float) -> Floats:
+    # 1 - cos is half the squared distance between the unit vectors, which does not cancel.
+    a, b = unit(input1), unit(input2)
+    return jnp.where(target == 1, ((a - b) ** 2).sum(axis=-1) / 2, hinge((a * b).sum(axis=-1) - margin))
+
+
+COSINE_EMBEDDING = Op(
+    "cosine_embedding_loss",
+    (
+        Form(
+            (
+                Tensor("input1", core="D"),
+                Tensor("input2", core="D"),
+                Tensor("target", SIGN),
+                Option("margin", 0.0, (0.5, -0.3), Interval(-1, 1)),
+                REDUCTION,
+            ),
+            cosine_embedding,
+            stable_cosine_embedding,
+            scale=lambda order, input1, input2: np.minimum(lengths(input1), lengths(input2)) ** -order,
+            ranks=range(2),
+        ),
+    ),
+)
+
+
+def triplet(
+    anchor: Real, positive: Real, negative: Real, margin: Real, swap: bool, p: Any = 2, eps: Any = 1e-6
+) -> Real:
+    """max(d(a, p) - d(a, n) + margin, 0), with d(x, y) = ‖x - y + eps‖ₚ; swap uses min(d(a, n), d(p, n))"""
+
+    def distance(x: Real, y: Real) -> Real:
+        return fsum(abs(x - y + eps) ** p) ** (1 / p)
+
+    apart = minimum(distance(anchor, negative), distance(positive, negative)) if swap else distance(anchor, negative)
+    return maximum(distance(anchor, positive) - apart + margin, 0)
+
+
+def stable_triplet(
+    anchor: Floats, positive: Floats, negative: Floats, margin: float, swap: bool, p: float = 2, eps: float = 1e-6
+) -> Floats:
+    pairs = ((anchor, positive), (anchor, negative), (positive, negative))
+    close, apart, swapped = (stable.norm(x - y + eps, p) for x, y in pairs)
+    return hinge(close - (jnp.minimum(apart, swapped) if swap else apart) + margin)
+
+
+def triplet_scale(order: int, anchor: Array, positive: Array, negative: Array, eps: float = 1e-6) -> Any:
+    distances = [lengths(x - y + eps) for x, y in ((anchor, positive), (anchor, negative), (positive, negative))]
+    return (np.maximum(1, np.max(distances, axis=0)), 1, np.maximum(1, 1 / np.min(distances, axis=0)))[order]
+
+
+TRIPLETS = (
+    Tensor("anchor", core="D", less="positive"),
+    Tensor("positive", core="D"),
+    Tensor("negative", core="D", less="positive"),
+    Option("margin", 1.0, (4.0, 0.3), POSITIVE),
+)
+SWAP = Option("swap", False, (True,))
+NORM = (Option("p", 2.0, (1.0, 3.0), Interval(1)), Option("eps", 1e-6, (0.25, 0.0), NON_NEGATIVE))
+_TRIPLET = Form((*TRIPLETS, *NORM, SWAP, REDUCTION), triplet, stable_triplet, scale=triplet_scale)
+TRIPLET = Op("triplet_margin_loss", (_TRIPLET,))
+#: With torch's default distance. A function is not data, so another distance is an op of your own.
+TRIPLET_WITH_DISTANCE = Op(
+    "triplet_margin_with_distance_loss", (replace(_TRIPLET, parameters=(*TRIPLETS, SWAP, REDUCTION)),)
+)
+
+
+def ntxent(input: Real, target: list[int], temperature: Real) -> Real:
+    """The mean, over ordered pairs i ≠ j of one label, of -log(s[i,j] / (s[i,j] + Σ s[i,k]))
+
+    s = exp(cos(x[i], x[j]) / temperature), and k runs over the rows of other labels than i's.
+    """
+    rows = range(len(target))
+    pairs = [(i, j) for i in rows for j in rows if i != j and target[i] == target[j]]
+    if not pairs or any(fsum(row**2) == 0 for row in input):
+        return anything()
+    units = input / ((input**2).sum(-1) ** 0.5)[:, None]
+    s = exp((units[:, None] * units[None]).sum(-1) / temperature)
+    losses = (log(1 + fsum(s[i, k] for k in rows if target[k] != target[i]) / s[i, j]) for i, j in pairs)
+    return fsum(losses) / len(pairs)
+
+
+def stable_ntxent(input: Floats, target: Floats, temperature: float) -> Floats:
+    logits = jnp.einsum("...id,...jd->...ij", unit(input), unit(input)) / temperature
+    same = target[..., :, None] == target[..., None, :]
+    pairs = same & ~jnp.eye(target.shape[-1], dtype=bool)
+    alone = same.all(axis=-1, keepdims=True)
+    top, _, rest = stable.split_logsumexp(jnp.where(same & ~alone, -jnp.inf, logits))
+    return jnp.where(pairs & ~alone, stable.softplus(top + rest - logits), 0).sum(axis=(-2, -1)) / pairs.sum(
+        axis=(-2, -1)
+    )
+
+
+def draw_groups(count: int, N: int) -> Array:
+    return np.array([np.arange(N) // 2, np.arange(N) % 3, np.minimum(np.arange(N), 1)])[np.arange(count) % 3]
+
+
+NTXENT = Op(
+    "ntxent",
+    (
+        Form(
+            (
+                Tensor("input", core="ND"),
+                Tensor("target", Integers("any labels", draw_groups, lambda target: np.ones(target.shape, bool)), "N"),
+                Option("temperature", 0.07, (0.5, 2.0), POSITIVE),
+            ),
+            ntxent,
+            stable_ntxent,
+            scale=lambda order, input, temperature: (
+                max(1, 1 / temperature) ** max(order, 1) * lengths(input).min(axis=-1) ** -order
+            ),
+            sizes=lambda width: {"N": 4},
+            ranks=range(1),
+            widest=17,
+        ),
+    ),
+    ("nt_xent",),
+)

@@ -1,0 +1,59 @@
+"""ELU and its scaled forms."""
+
+from oracle.domains import POSITIVE, REAL
+from oracle.exact import Real, exp
+from oracle.lazy import jnp
+from oracle.ops.backward import backward
+from oracle.ops.stable import Floats, expm1_below_zero
+from oracle.spec import Form, Op, Option, Tensor
+
+INPUT = Tensor("input")
+ALPHA = Option("alpha", 1.0, (2.0, 0.3, 0.0), REAL)
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772848170429916717, 1.0507009873554804934193349852946
+
+
+def general(input: Real, alpha: Real | float, scale: Real | float, input_scale: Real | float) -> Real:
+    """scale · (x if x > 0, else α (exp(input_scale · x) - 1))"""
+    return scale * (input if input > 0 else alpha * (exp(input_scale * input) - 1))
+
+
+def stable(input: Floats, alpha: float, scale: float, input_scale: float) -> Floats:
+    return scale * jnp.where(input > 0, input, alpha * expm1_below_zero(input_scale * input))
+
+
+def elu(input: Real, alpha: Real) -> Real:
+    """x if x > 0, else α (exp(x) - 1)"""
+    return general(input, alpha, 1, 1)
+
+
+def celu(input: Real, alpha: Real) -> Real:
+    """x if x > 0, else α (exp(x / α) - 1)"""
+    return general(input, alpha, 1, 1 / alpha)
+
+
+def selu(input: Real) -> Real:
+    """1.0507… · (x if x > 0, else 1.6733… (exp(x) - 1))"""
+    return general(input, SELU_ALPHA, SELU_SCALE, 1)
+
+
+ELU = Op("elu", (Form((INPUT, ALPHA), elu, lambda input, alpha: stable(input, alpha, 1, 1)),))
+CELU = Op(
+    "celu",
+    (
+        Form(
+            (INPUT, Option("alpha", 1.0, (2.0, 0.3), POSITIVE)),
+            celu,
+            lambda input, alpha: stable(input, alpha, 1, 1 / alpha),
+        ),
+    ),
+)
+SELU = Op("selu", (Form((INPUT,), selu, lambda input: stable(input, SELU_ALPHA, SELU_SCALE, 1)),))
+
+SCALES = (Option("scale", 1.0, (1.5,), POSITIVE), Option("input_scale", 1.0, (0.5,), POSITIVE))
+ELU_BACKWARD = backward(
+    Form((INPUT, ALPHA, *SCALES), general, stable),
+    "elu_backward",
+    "grad_output alpha scale input_scale is_result self_or_result",
+    input="self_or_result",
+    extra=(Option("is_result", False, (), required=True),),
+)

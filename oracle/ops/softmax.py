@@ -1,0 +1,102 @@
+"""softmax and the other functions of a sum of exponentials."""
+
+from oracle import exact
+from oracle.domains import LOG_PROBABILITY, PROBABILITY
+from oracle.exact import Real, exp, fsum, log
+from oracle.lazy import jnp
+from oracle.ops import stable
+from oracle.ops.backward import aten, of_output
+from oracle.ops.stable import Floats
+from oracle.spec import Form, Op, Option, Tensor, along_dim, bounded
+
+LOGITS = Tensor("input", core="C", axes=along_dim, less="max", masked=True)
+DIM = Option("dim", -1, (0, 1), required=True)
+
+
+def softmax(input: Real) -> Real:
+    """exp(x) / Σ exp(x)"""
+    return exp(input) / fsum(exp(input))
+
+
+def stable_softmax(input: Floats) -> Floats:
+    return jnp.exp(stable.log_softmax(input))
+
+
+def softmax_backward(grad_output: Real, output: Real) -> Real:
+    """y (grad_output - Σ y grad_output)"""
+    return output * (grad_output - fsum(output * grad_output))
+
+
+def stable_softmax_backward(grad_output: Floats, output: Floats) -> Floats:
+    return output * (grad_output - (output * grad_output).sum(axis=-1, keepdims=True))
+
+
+SOFTMAX = Op("softmax", (Form((LOGITS, DIM), softmax, stable_softmax, scale=bounded, output="C"),), ("_softmax",))
+SOFTMAX_BACKWARD = aten(
+    "_softmax_backward_data",
+    of_output(Tensor("output", PROBABILITY, "C", axes=along_dim), softmax_backward, stable_softmax_backward, DIM),
+)
+
+
+def log_softmax(input: Real) -> Real:
+    """x - log Σ exp(x)"""
+    return exact.log_softmax(input)
+
+
+def log_softmax_backward(grad_output: Real, output: Real) -> Real:
+    """grad_output - exp(y) Σ grad_output"""
+    return grad_output - exp(output) * fsum(grad_output)
+
+
+def stable_log_softmax_backward(grad_output: Floats, output: Floats) -> Floats:
+    return grad_output - jnp.exp(output) * grad_output.sum(axis=-1, keepdims=True)
+
+
+LOG_SOFTMAX = Op(
+    "log_softmax",
+    (Form((LOGITS, DIM), log_softmax, lambda input: stable.log_softmax(input), output="C"),),
+    ("_log_softmax",),
+)
+LOG_SOFTMAX_BACKWARD = aten(
+    "_log_softmax_backward_data",
+    of_output(
+        Tensor("output", LOG_PROBABILITY, "C", axes=along_dim, masked=True),
+        log_softmax_backward,
+        stable_log_softmax_backward,
+        DIM,
+    ),
+)
+
+
+def logsumexp(input: Real) -> Real:
+    """log Σ exp(x)"""
+    return exact.logsumexp(input)
+
+
+def stable_logsumexp(input: Floats) -> Floats:
+    top, _, rest = stable.split_logsumexp(input)
+    return (top + rest)[..., 0]
+
+
+def logaddexp(input: Real, other: Real) -> Real:
+    """log(exp(x) + exp(y))"""
+    return log(exp(input) + exp(other))
+
+
+def stable_logaddexp(input: Floats, other: Floats) -> Floats:
+    return stable.logaddexp(input, other)
+
+
+# Their values may be large, but all that they add to the largest input is at most log C.
+LOGSUMEXP = Op("logsumexp", (Form((LOGITS, DIM), logsumexp, stable_logsumexp, scale=bounded),))
+LOGADDEXP = Op(
+    "logaddexp",
+    (
+        Form(
+            (Tensor("input", less="other", masked=True), Tensor("other", masked=True)),
+            logaddexp,
+            stable_logaddexp,
+            scale=bounded,
+        ),
+    ),
+)
