@@ -158,10 +158,15 @@ def _versions() -> dict[str, str]:
 
 
 def _named_files(value: object) -> Iterator[str]:
-    """The files behind each FILE.py:NAME, and each MODULE:NAME of the current folder, in a job's fields."""
-    if dataclasses.is_dataclass(value):
+    """The files behind each path, FILE.py:NAME and MODULE:NAME of the current folder in a job's fields."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
         for each in dataclasses.fields(value):
             yield from _named_files(getattr(value, each.name))
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _named_files(item)
+    elif isinstance(value, Path) and value.is_file():
+        yield os.path.abspath(value)
     elif isinstance(value, str) and (where := value.strip().rpartition(":")[0]):
         spellings = (os.path.expanduser(where), where.replace(".", os.sep) + ".py")
         yield from (os.path.abspath(path) for path in spellings if os.path.isfile(path))

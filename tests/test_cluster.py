@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 
+import oracle
 from oracle import cluster
 from oracle.cluster import run_on_cluster
 from oracle.errors import OracleError
+from oracle.sweeping import survey
 
 distributed = pytest.importorskip("distributed")
 
@@ -86,6 +88,25 @@ def test_a_file_that_a_worker_does_not_see_alike_is_refused(address, tmp_path, m
     monkeypatch.setattr(cluster, "_await_workers", lambda *_: change(path))
     with pytest.raises(OracleError, match=f"{message} .*mine.py; share or copy"):
         list(run_on_cluster(square, [Errand(1, impl=f"{path}:f")], address))
+
+
+def test_a_sweep_gives_the_same_result_as_in_one_process(address, tmp_path, monkeypatch):
+    source = (
+        "import numpy as np\ndef f(input):\n    return np.where(abs(input) == 2, input * 64, input).astype(input.dtype)"
+    )
+    (tmp_path / "mine.py").write_text(source)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(survey, "SHARD", 1)
+    settings = {
+        "op": "hardshrink",
+        "set": {"lambd": 0},
+        "impl": "mine.py:f",
+        "dtype": "float8_e5m2",
+        "framework": "numpy",
+    }
+    spread = oracle.sweep(**settings, scheduler=address)
+    assert spread.result().counts["wrong"] == 2
+    assert spread.to_json() == oracle.sweep(**settings).to_json()
 
 
 def test_the_run_survives_the_loss_of_a_worker(address, tmp_path):

@@ -46,25 +46,26 @@ def sweep(
 
     if resume and no_resume:
         raise OracleError("--resume and --no-resume contradict each other; drop one")
-    flags.check_writable(json, resume)
-    swept = api.sweep(
-        op,
-        impl,
-        dtype=dtype,
-        backend=backend,
-        set=flags.assignments(pins),
-        range=ranges,
-        pairs=pairs,
-        device=device,
-        strict=strict,
-        framework=framework,
-        rename=flags.renamings(rename),
-        limits=flags.declared_limits(limit),
-        values_only=values_only,
-        resume=resume or not no_resume,
-        scheduler=scheduler,
-        isolation=Isolation(workers, timeout, memory),
-    )
+    flags.check_writable(json, resume, kept=[op.rpartition(":")[0], impl and impl.rpartition(":")[0]])
+    with flags.stdout_kept_clear():
+        swept = api.sweep(
+            op,
+            impl,
+            dtype=dtype,
+            backend=backend,
+            set=flags.assignments(pins),
+            range=ranges,
+            pairs=pairs,
+            device=device,
+            strict=strict,
+            framework=framework,
+            rename=flags.renamings(rename),
+            limits=flags.declared_limits(limit),
+            values_only=values_only,
+            resume=resume or not no_resume,
+            scheduler=scheduler,
+            isolation=Isolation(workers, timeout, memory),
+        )
     if json or swept.exit_code != 2 or any(result.points for result in swept.results):
         flags.emit(lambda: render(swept, verbose=verbose), json, swept.to_json)
     if swept.exit_code == 2:

@@ -51,10 +51,14 @@ def sweep(
         raise OracleError("no dtype to sweep; name one, as in --dtype bfloat16")
     backends = chosen_backends(backend, impl, framework, rename, limits, set)
     settings: dict[str, Any] = {"device": device, "strict": strict, "values_only": values_only}
-    # Planned in a dtype that `compare` has, for its checks of everything else.
-    jobs = plan_jobs([op], backends, DType.FLOAT32, pins=set, **settings)
+    # Planned in a dtype that `compare` has, for its checks of the other settings.
+    jobs = plan_jobs([op], backends, DType.FLOAT32, **settings)
     ranges = _ranges(range)
-    surveys = [survey_of(replace(job, dtype=each), ranges, pairs=pairs) for job in jobs for each in dtypes]
+    surveys = [
+        survey_of(replace(job, dtype=each, pins=dict(set or {})), ranges, pairs=pairs)
+        for job in jobs
+        for each in dtypes
+    ]
     journal = Journal(surveys, None if resume is True else resume) if resume else None
     # A process that has already imported the implementation could not tell whether its file was edited since.
     answers = _Run(surveys, isolation or (Isolation() if resume else None), scheduler, journal).answers()

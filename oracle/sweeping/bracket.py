@@ -38,9 +38,9 @@ def bracketed_truth(units: Units, probes: Sequence[Probe], dtype: DType) -> Trut
         solve(middle := (low + high) // 2)
         bent = ~_agree(matrix[..., middle], line(low, high, middle), dtype)
         low, high = np.r_[low[bent], middle[bent]], np.r_[middle[bent], high[bent]]
-    knots, rest = np.flatnonzero(known), np.flatnonzero(~known)
-    after = np.searchsorted(knots, rest)
-    matrix[..., rest] = line(knots[after - 1], knots[after], rest)
+    knots = np.flatnonzero(known)
+    for row in matrix.reshape(-1, len(units)):
+        row[:] = np.interp(inputs, inputs[knots], row[knots])
     return truth
 
 
@@ -49,6 +49,7 @@ def _agree(exact: Array, guess: Array, dtype: DType) -> Array:
     rounding = dtype.eps * np.abs(exact[0]) + dtype.tiny
     allowed = _TOLERANCE * np.stack([rounding, *[rounding + exact[1]] * 3])
     close = (np.isfinite(exact) & (np.abs(exact - guess) <= allowed)) | (exact == guess)
+    close |= np.isnan(exact) & np.isnan(guess)
     undefined = np.isnan(exact[1]) & np.isnan(guess[1])
     # Far beyond the dtype's range, only the sign matters.
     beyond = np.isfinite(guess[0]) & (np.minimum(exact[0] * np.sign(guess[0]), np.abs(guess[0])) > 4 * dtype.max)

@@ -18,7 +18,7 @@ from oracle.judge.calls import call
 from oracle.observation import Adapter, Failure, Reading, Why
 from oracle.probe import Probe
 from oracle.spec import Shape
-from oracle.units import Units
+from oracle.units import Units, described
 
 Results: TypeAlias = dict[Probe, Array]
 
@@ -40,7 +40,9 @@ class _Verbatim(Case):
         array = self.arrays[key]
         if key in self.bits:
             return self.bits[key].reshape(array.shape).copy()
-        return np.full(array.shape, self.dtype.cast(array.flat[0])) if array.dtype.kind == "f" else super().typed(key)
+        if array.dtype.kind != "f" or described(self.form, key).derived:
+            return super().typed(key)
+        return np.full(array.shape, self.dtype.cast(array.flat[0]))
 
 
 def lean(adapter: Adapter, built_in: bool) -> Adapter:

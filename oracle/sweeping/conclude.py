@@ -135,7 +135,8 @@ def _ranges(bench: Bench, tally: Tally) -> dict[str, tuple[Stretch, ...]]:
             alone = np.count_nonzero(tally.runs["low"] == NOWHERE) == 1
             stretch = Stretch(np.nan, np.nan, count, bool(alone))
         else:
-            stretch = Stretch(*bench.ordinals.values([low, high]).tolist(), count, count == (high - low + 1) * rows)
+            start, end = bench.ordinals.values([low, high]).tolist()
+            stretch = Stretch(start, end, count, count == (high - low + 1) * rows)
         verdict = str(GRADES[rank] if rank < UNSETTLED else Verdict.UNCOVERED)
         found[verdict] = (*found.get(verdict, ()), stretch)
     return found

@@ -97,7 +97,9 @@ class Grader:
         delicate = self._delicate(units.take(suspects)) | (len(suspects) <= _FEW)
         accused = {probe: observed[probe] for probe, marks in sheet.items() if marks.ulps.min() == SUSPECT}
         doubtful = self._try_reference(units, accused, reference, suspects[~delicate], sheet)
-        if len(index := np.unique(np.concatenate([ties, suspects[delicate], doubtful]))):
+        exact = np.zeros(len(units), bool)
+        exact[ties] = exact[suspects[delicate]] = exact[doubtful] = True
+        if len(index := np.flatnonzero(exact)):
             _fill(sheet, index, self._exactly(units.take(index), _taken(observed, index)))
         return sheet
 
@@ -139,7 +141,7 @@ class Grader:
         origin = others.get(form.main.less or "", np.zeros(1))
         marks = [0, *invoke(form.landmarks, units.options)]
         ends = [np.array([getattr(form.main.domain, end)]) for end in ("low", "high")]
-        equals = [x for name, x in others.items() if not form.tensors[name].factor]
+        equals = [x for name, x in others.items() if not (form.tensors[name].factor or form.tensors[name].derived)]
         return [self.dtype.round(spot) for spot in (*(origin + mark for mark in marks), *ends, *equals)]
 
     def _ties(self, units: Units) -> Array:

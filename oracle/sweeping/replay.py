@@ -76,7 +76,7 @@ def _as_seen(bench: Bench, probe: Probe, faults: Array) -> Outcome:
 
 def _context(bench: Bench, tally: Tally) -> Points:
     """Plain points of the sweep, which make the simplest witnesses."""
-    ordinals, form, axes = bench.ordinals, bench.form, []
+    ordinals, form, axes = bench.ordinals, bench.form, list[Array]()
     marks = [mark for mark in invoke(form.landmarks, bench.scope.options()) if np.isfinite(mark)]
     for name, valid in zip(bench.survey.swept, bench.valid, strict=True):
         domain = form.tensors[name].domain

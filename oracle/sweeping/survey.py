@@ -4,16 +4,18 @@ import itertools
 import math
 import uuid
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from oracle.adapters.user import Implementation
+from oracle.cases.values import anchors
 from oracle.domains import Interval
 from oracle.dtypes import Array, DType
 from oracle.errors import OracleError
-from oracle.request import Job, resolve_op
-from oracle.spec import Form
+from oracle.request import Job, check_pins, resolve_op
+from oracle.spec import Form, Tensor
 from oracle.sweeping.ordinals import Ordinals, overlap
 
 #: A range of ordinals for each swept tensor. It stands for every combination of them, the first changing fastest.
@@ -88,7 +90,7 @@ class Survey:
         groups: list[list[Block]] = [[]]
         points = 0
         for block in self.blocks():
-            if points + size(block) > SHARD:
+            if points and points + size(block) > SHARD:
                 groups.append([])
                 points = 0
             groups[-1].append(block)
@@ -118,12 +120,21 @@ def _aligned(span: range) -> Iterator[range]:
 
 
 def pointwise_form(job: Job) -> Form:
+    """The first that the pins select."""
     op = resolve_op(job.op)
-    for form in op.forms:
-        passed = [each for name, each in form.tensors.items() if name in (*form.required, *job.pins)]
-        if form.main.continuous and not form.output and not any(each.core for each in passed):
+    forms = [form for form in op.forms if _is_pointwise(form, job)]
+    if not forms:
+        raise OracleError(f"{op.name} works on rows, and only a pointwise op can be swept; check it with `compare`")
+    for form in forms:
+        options = [form.options[name] for name in form.selectors]
+        if all(job.pins[x.name] == x.default if x.name in job.pins else not x.required for x in options):
             return form
-    raise OracleError(f"{op.name} works on rows, and only a pointwise op can be swept; check it with `compare`")
+    return forms[0]
+
+
+def _is_pointwise(form: Form, job: Job) -> bool:
+    passed = [each for name, each in form.tensors.items() if name in (*form.required, *job.pins)]
+    return form.main.continuous and not form.output and not any(each.core for each in passed)
 
 
 def survey_of(job: Job, ranges: Sequence[Any], *, pairs: bool) -> Survey:
@@ -131,7 +142,8 @@ def survey_of(job: Job, ranges: Sequence[Any], *, pairs: bool) -> Survey:
         raise OracleError("float64 has 2^64 values, too many to sweep; check it with `compare`")
     form = pointwise_form(job)
     _check_pins(job, form)
-    free = [name for name in form.required if name not in (form.main.name, *job.pins) and not form.tensors[name].factor]
+    given = (form.main.name, *job.pins, *(name for name, each in form.tensors.items() if each.factor or each.derived))
+    free = [name for name in form.required if name not in given]
     swept = [form.main.name]
     if pairs:
         if job.dtype is DType.FLOAT32:
@@ -141,7 +153,8 @@ def survey_of(job: Job, ranges: Sequence[Any], *, pairs: bool) -> Survey:
         swept.append(second)
     if loose := [name for name in free if name not in swept]:
         paired = ", or sweep it too with --pairs" * (not pairs and form.tensors[loose[0]].continuous)
-        raise OracleError(f"{loose[0]} needs a value; pin it with --set {loose[0]}=1{paired}")
+        examples = " ".join(f"--set {name}={_example(form.tensors[name])}" for name in loose)
+        raise OracleError(f"no value for {' or '.join(loose)}; pin it with {examples}{paired}")
     if len(ranges) > len(swept):
         raise OracleError(f"{len(ranges)} ranges for {' and '.join(swept)}; give one for each swept tensor at most")
     ordinals = Ordinals(job.dtype)
@@ -155,7 +168,15 @@ def survey_of(job: Job, ranges: Sequence[Any], *, pairs: bool) -> Survey:
     return survey
 
 
+def _example(tensor: Tensor) -> str:
+    domain = tensor.domain
+    return f"{anchors(domain)[-1]:g}" if isinstance(domain, Interval) and not domain.contains(np.ones(())) else "1"
+
+
 def _check_pins(job: Job, form: Form) -> None:
+    # Against this form alone: another may take the same tensor in another domain.
+    alone = replace(resolve_op(job.op), forms=(form,))
+    check_pins([alone], job.pins, own_parameters=isinstance(job.backend, Implementation))
     if form.main.name in job.pins:
         raise OracleError(f"{form.main.name} is what is swept; narrow it with --range LOW,HIGH instead of --set")
     for name, value in job.pins.items():

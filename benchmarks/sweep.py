@@ -1,0 +1,109 @@
+"""The sweep and exact judging, each beside what it replaces: python benchmarks/sweep.py [--quick]
+
+All three rows are of bce_with_logits with target 1, in value and in gradient.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+
+import mpmath
+import numpy as np
+
+import oracle
+from oracle.case import Case
+from oracle.cases.plan import FIRST_ORDER
+from oracle.dtypes import DType
+from oracle.expected import Expectations
+from oracle.probe import VALUE, Kind, Probe
+from oracle.units import COTANGENT, Units
+from oracle.verdict import grade
+
+#: torch in float32 against torch in float64, over the bit patterns from argv[1] up to argv[2].
+PEER = """
+import sys
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+def results(x):
+    losses = F.binary_cross_entropy_with_logits(x.requires_grad_(), torch.ones_like(x), reduction="none")
+    return losses.detach(), *torch.autograd.grad(losses, x, torch.ones_like(x))
+
+apart = 0
+for start in range(int(sys.argv[1]), int(sys.argv[2]), 1 << 18):
+    x = torch.from_numpy((np.arange(1 << 18, dtype=np.uint32) + np.uint32(start)).view(np.float32))
+    for narrow, wide in zip(results(x.detach()), results(x.double())):
+        apart += int((~torch.isclose(narrow.double(), wide, rtol=1.3e-6, atol=1e-5, equal_nan=True)).sum())
+print(apart)
+"""
+SWEEP = "-m oracle sweep bce_with_logits --dtype float32 --backend torch --set target=1 --no-resume"
+
+
+def seconds(work: Callable[[], object], repeats: int = 1) -> float:
+    """The best of some runs."""
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def process(*arguments: object) -> float:
+    return seconds(lambda: subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True))
+
+
+def mpmath_loop(inputs: np.ndarray) -> None:
+    """The textbook formulas at 50 digits."""
+    with mpmath.workdps(50):
+        for x in map(mpmath.mpf, inputs.tolist()):
+            float(-mpmath.log(1 / (1 + mpmath.exp(-x)))), float(1 / (1 + mpmath.exp(-x)) - 1)
+
+
+def judge_exactly(inputs: np.ndarray) -> None:
+    """What `compare` does with float64 results: exact values and gradients, their bounds, and the grades."""
+    form, ones = oracle.show("bce_with_logits").forms[0], np.ones(len(inputs))
+    units = Units(form, {"input": inputs, "target": ones, COTANGENT: ones}, {**form.defaults, "reduction": "none"})
+    expectations = Expectations(Case.of(units, DType.FLOAT64, kinds=FIRST_ORDER))
+    tail = np.logaddexp(0, -inputs)
+    for probe, observed in ((VALUE, tail), (Probe(Kind.GRAD, "input"), np.expm1(-tail))):
+        grade(observed, expectations[probe], DType.FLOAT64)
+
+
+def row(work: str, ours: str, peer: str, ratio: float, target: str, met: bool) -> None:
+    print(f"| {work} | {ours} | {peer} | {ratio:.3g}x | {target} | {'met' if met else 'missed'} |", flush=True)
+
+
+def rate_row(work: str, rate: float, peer: float, target: int) -> None:
+    ours, theirs = (f"{each:,.0f} points/s" for each in (rate, peer))
+    row(work, ours, theirs, rate / peer, f"at least {target}x", rate >= target * peer)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="A few points, to see that it runs.")
+    quick = parser.parse_args().quick
+    # A cached result would not be judging.
+    os.environ["LOSS_ORACLE_CACHE"] = "off"
+    print("| work | oracle | peer | ratio | target | |\n|---|---|---|---|---|---|")
+
+    first, stop = (0x3F80_0000, 0x3F90_0000) if quick else (0, 1 << 32)
+    ours, peer = process(*SWEEP.split(), *["--range", "1,1.125"] * quick), process("-c", PEER, first, stop)
+    work = f"float32 sweep of {stop - first:,} inputs, whole process"
+    row(work, f"{ours:.1f} s", f"{peer:.1f} s", ours / peer, "at most 0.5x", ours <= peer / 2)
+
+    inputs = np.random.default_rng(0).normal(0, 10, 512 if quick else 16_384)
+    loop = len(inputs) / seconds(lambda: mpmath_loop(inputs), 3)
+    for dtype in ("float16", "bfloat16"):
+        # The first run imports and compiles.
+        took = seconds(lambda d=dtype: oracle.sweep("bce_with_logits", dtype=d, backend="torch", set={"target": 1}), 4)
+        rate_row(f"{dtype} sweep, once started", 2**16 / took, loop, 100)
+    rate_row("exact float64 judging", len(inputs) / seconds(lambda: judge_exactly(inputs), 3), loop, 10)
+
+
+if __name__ == "__main__":
+    main()
