@@ -24,9 +24,15 @@ _SYNONYMS = {
         "y_pred",
         "inputs",
         "predictor_outputs",
+        "log_predictions",
+        "prediction",
+        "scores",
     ),
     "self": ("input", "x"),
     "target": ("labels", "label", "targets", "y_true"),
+    "weight": ("weights", "class_weight", "class_weights"),
+    "ignore_index": ("ignore_idx", "ignored_index"),
+    "label_smoothing": ("smoothing",),
     "grad_output": ("grad_out", "grad"),
     "grad_out": ("grad_output", "grad"),
 }
@@ -58,10 +64,10 @@ class Callee:
     def arrange(
         self, case: Case, tensors: Mapping[str, T], literal: Callable[[Any], T]
     ) -> tuple[list[T], dict[str, T]]:
-        values = {**{name: literal(value) for name, value in case.options.items()}, **tensors}
+        values = {name: literal(value) for name, value in {**self.constants, **case.options}.items()} | dict(tensors)
         passed = [name for name in self.keywords if name in case.settings | self.explicit or name in tensors]
         keywords = {self.keywords[name]: values[name] if name in values else literal(None) for name in passed}
-        keywords |= {name: literal(value) for name, value in self.constants.items()}
+        keywords |= {name: literal(value) for name, value in self.constants.items() if name not in self.positional}
         if "axis" in self.extras and case.form.main.axes and len(case.form.main.core) == 1:
             (axis,) = case.form.main.core_axes(case.arrays[case.form.main.name].ndim, case.options)
             keywords.setdefault("axis", literal(axis))
@@ -104,6 +110,8 @@ def callee_of(
     no keywords.
     """
     rename = rename or {}
+    if odd := [name for name in rename.values() if not name.isidentifier()]:
+        raise OracleError(f"{odd[0]!r} cannot be a parameter's name; write it like weight=class_weights")
     parameters = list(signature.parameters.values()) if signature else []
     named = {each.name: each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
     takes_any = signature is None or any(each.kind is each.VAR_KEYWORD for each in parameters)
@@ -177,5 +185,5 @@ def defined(source_text: str, name: str) -> Callable[..., Any]:
 def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
     try:
         return inspect.signature(function)
-    except ValueError:
+    except (ValueError, TypeError):
         return None

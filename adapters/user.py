@@ -1,24 +1,29 @@
 """Users' own functions as a backend."""
 
+import contextlib
 import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from oracle.adapters.backend import Backend, adapter_class
 from oracle.adapters.base import FrameworkAdapter
-from oracle.adapters.callee import Callee, callee_of, defined, signature_of
-from oracle.adapters.quoting import quote
+from oracle.adapters.callee import Callee, callee_of
+from oracle.adapters.quoting import quote, standalone
+from oracle.adapters.shapes import named, plain
+from oracle.case import Case
 from oracle.cases.plan import Plan
 from oracle.cases.scope import Scope
-from oracle.declared import Limits
+from oracle.declared import Limits, declared_on
 from oracle.dtypes import STANDARD, DType
 from oracle.errors import OracleError, unknown
 from oracle.loading import Loaded, load
 from oracle.observation import Adapter, Failure, Offer, Reading, Why
+from oracle.probe import VALUE
 from oracle.spec import Form, Op, Scalar
 
 FRAMEWORKS = {
@@ -26,6 +31,21 @@ FRAMEWORKS = {
     "jax": "jax_jit:JaxAdapter",
     "numpy": "numpy_values:NumpyAdapter",
 }
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """An ordinary call, and its result."""
+
+    adapter: FrameworkAdapter
+    case: Case
+    result: Reading | Failure
+
+    @property
+    def fits(self) -> bool:
+        """Per-element losses or one number."""
+        shapes = ((), self.case.batch, self.case.shape(VALUE))
+        return isinstance(self.result, Reading) and self.result.values.shape in shapes
 
 
 @dataclass(frozen=True)
@@ -40,117 +60,137 @@ class Implementation(Backend):
     limits: Limits | None = None
     #: Pinned values: of the op's options, and of the function's own further parameters.
     pins: Mapping[str, Scalar] = field(default_factory=dict)
+    #: Where a module is looked for first. The default is the current folder.
+    root: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.framework not in (None, *FRAMEWORKS):
+            raise unknown("framework", str(self.framework), FRAMEWORKS)
 
     def offers(self, op: Op) -> bool:
         return True
 
-    def adapter(self, op: Op, form: Form, device: str | None) -> Adapter:
-        if self.framework not in (None, *FRAMEWORKS):
-            raise unknown("framework", str(self.framework), FRAMEWORKS)
-        loaded = load(self.function) if isinstance(self.function, str) else quote(self.function)
-        limits = self.limits or getattr(loaded.value, "oracle_limits", Limits())
-        callee = self._callee(op, form, loaded)
-        offer = Offer(callee.accepts, callee.always, {}, limits)
-        adapter, result = self._infer(op, form, callee, offer, device or "cpu")
-        if "reduction" in form.options and "reduction" not in callee.accepts and "reduction" not in self.pins:
+    def adapter(self, op: Op, form: Form, device: str | None) -> Adapter | None:
+        loaded = standalone(load(self.function, self.root)) if isinstance(self.function, str) else quote(self.function)
+        return self.adapter_of(loaded, op, form, device)
+
+    def adapter_of(self, loaded: Loaded, op: Op, form: Form, device: str | None) -> Adapter | None:
+        limits = (self.limits or declared_on(loaded.value)).for_form(form)
+        if form not in limits.forms_of(op):
+            return None
+
+        def sample(form: Form) -> _Sample:
+            callee = self._callee(op, form, loaded)
+            offer = Offer(callee.accepts, callee.always, {}, limits)
+            return self._infer(op, form, callee, offer, device or "cpu", loaded.value)
+
+        own = sample(form)
+        if _may_mean_another_form(op, own) and any(sample(x).fits for x in limits.forms_of(op) if x is not form):
+            return None
+        adapter, result = own.adapter, own.result
+        if "reduction" in form.options and "reduction" not in (*adapter.offer.accepts, *self.pins):
             # Per-element losses or their mean: the result's shape tells which.
             reduction = "mean" if isinstance(result, Reading) and not result.values.ndim else "none"
-            adapter.offer = replace(offer, pins=Scope(form, DType.FLOAT32).reduced(reduction))
+            adapter.offer = replace(adapter.offer, pins=Scope(form, DType.FLOAT32).reduced(reduction))
         return adapter
 
-    def _callee(self, op: Op, form: Form, loaded: Loaded) -> Callee:
-        function, expression, preamble = loaded.value, loaded.expression, loaded.preamble
-        if not callable(function):
-            raise OracleError(f"{self.function} is a {type(function).__name__}, not a function; name a function")
-        signature, by_position = signature_of(function), False
-        owner = function if isinstance(function, type) else getattr(function, "__self__", None)
-        if isinstance(owner, type) and hasattr(owner, "apply") and hasattr(owner, "backward"):
-            # An autograd.Function, or its apply().
-            parameters = list(inspect.signature(owner.forward).parameters.values())  # type: ignore[attr-defined]
-            has_context = "setup_context" not in vars(owner)
-            signature, by_position = inspect.Signature(parameters[has_context:]), True
-            function, expression = owner.apply, expression + ".apply" * (function is owner)
-        elif isinstance(function, type):
-            # A module's class: the options go to its constructor.
-            options = [x.replace(kind=x.KEYWORD_ONLY) for x in _named(signature_of(function))]
-            signature = inspect.Signature([inspect.Parameter("tensors", inspect.Parameter.VAR_POSITIONAL), *options])
-            wrapper = "def construct(cls):\n    return lambda *tensors, **options: cls(**options)(*tensors)"
-            function = defined(wrapper, "construct")(function)
-            expression, preamble = f"construct({expression})", f"{preamble}\n\n{wrapper}"
-        elif inner := getattr(function, "_init_fn", None) or getattr(function, "forward", None):
-            # A torch.library.custom_op, or a module.
-            signature = signature_of(inner)
+    def _callee(self, op: Op, form: Form, given: Loaded) -> Callee:
+        if not callable(given.value):
+            raise OracleError(f"{self.function} is a {type(given.value).__name__}, not a function; name a function")
         for name in self.rename:
             if name not in (names := [each.name for each_form in op.forms for each in each_form.parameters]):
                 raise unknown(f"{op.name} argument", name, names)
+        found = plain(given)
+        loaded, parameters = found.loaded, named(found.signature)
+        matching: dict[str, Any] = {"signature": found.signature, "rename": self.rename}
         callee = callee_of(
-            form,
-            function,
-            expression,
-            preamble,
-            signature=signature,
-            rename=self.rename,
-            by_position=by_position,
+            form, loaded.value, loaded.expression, loaded.preamble, **matching, by_position=found.by_position
         )
-        constants = {name: value for name, value in self.pins.items() if name in callee.extras}
-        for each in _named(signature):
-            unfilled = each.name in callee.extras - set(constants) and each.default is each.empty
-            if unfilled and form is op.forms[0] and each.name not in op.optional:
-                raise OracleError(
-                    f"{expression.removeprefix('module.')} needs {each.name}, which {op.name} lacks; "
-                    f"pass --set {each.name}=VALUE, or --rename ARGUMENT={each.name}"
-                )
+        callee = replace(callee, constants=self._constants(op, form, callee, parameters))
+        return _all_by_position(callee, parameters) if found.by_position else callee
+
+    def _constants(self, op: Op, form: Form, callee: Callee, parameters: list[inspect.Parameter]) -> dict[str, Any]:
+        """The values of the function's parameters that the form lacks."""
+        ours = {each.name for each_form in op.forms for each in each_form.parameters}
+        takes_any = not parameters or not set(callee.keywords.values()) <= {each.name for each in parameters}
+        for name in self.pins:
+            if name not in ours and name not in callee.extras and not takes_any:
+                raise unknown("option", name, [*op.optional, *sorted(callee.extras - ours)])
+        constants = {name: value for name, value in self.pins.items() if name in callee.extras or name not in ours}
         # An option of another form, such as ignore_index beside probabilities, stays at its default.
         others = {name: value for each in op.forms for name, value in each.defaults.items()}
-        required = [each.name for each in _named(signature) if each.default is each.empty]
-        constants |= {name: others[name] for name in required if name in callee.extras and name in others}
-        return replace(callee, constants=constants)
+        theirs = {self.rename.get(name, name): value for name, value in others.items()}
+        for each in parameters:
+            if each.name in callee.extras - set(constants) and each.default is each.empty and each.name != "axis":
+                if each.name in theirs:
+                    constants[each.name] = theirs[each.name]
+                elif form is op.forms[0]:
+                    raise OracleError(
+                        f"the function needs {each.name}, which {op.name} lacks; "
+                        f"pass --set {each.name}=VALUE, or --rename ARGUMENT={each.name}"
+                    )
+        return constants
 
-    def _infer(
-        self, op: Op, form: Form, callee: Callee, offer: Offer, device: str
-    ) -> tuple[FrameworkAdapter, Reading | Failure]:
+    def _infer(self, op: Op, form: Form, callee: Callee, offer: Offer, device: str, original: Any) -> _Sample:
         """The first framework whose arrays it takes and returns; failing that, the one that its code mentions."""
-        candidates = [self.framework] if self.framework else list(_likely_frameworks(callee.function))
-        first: tuple[FrameworkAdapter, Reading | Failure] | None = None
+        first: _Sample | None = None
         pins = {name: value for name, value in self.pins.items() if name in form.options}
-        for framework in candidates:
+        for framework in [self.framework] if self.framework else dict.fromkeys(_likely_frameworks(original)):
             if framework == "numpy" and device != "cpu" and first:
                 continue
             adapter = adapter_class(FRAMEWORKS[framework])(callee, offer, device)
-            for dtype in offer.limits.dtypes or (DType.FLOAT32, *STANDARD):
+            for dtype in offer.limits.dtypes or dict.fromkeys((DType.FLOAT32, *STANDARD)):
                 scope = Scope(form, dtype, pins=pins, always=offer.always, limits=offer.limits)
                 if case := scope.fit(Plan(scope).plain()):
-                    result = adapter.sample(case)
-                    first = first or (adapter, result)
-                    if isinstance(result, Reading) or result.why is Why.CRASHED:
-                        return adapter, result
+                    sample = _Sample(adapter, case, adapter.sample(case))
+                    first = first or sample
+                    if isinstance(sample.result, Reading) or sample.result.why is Why.CRASHED:
+                        return sample
         if first is None:
             raise OracleError(f"no call of {op.name} fits the declared limits; widen them")
         return first
 
 
-def _named(signature: inspect.Signature | None) -> list[inspect.Parameter]:
-    parameters = signature.parameters.values() if signature else ()
-    return [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+def _may_mean_another_form(op: Op, sample: _Sample) -> bool:
+    """As a function for class probabilities does when it raises on class indices. It may not name their options."""
+    form, result = sample.case.form, sample.result
+    if len(op.forms) == 1 or form.selectors or sample.fits:
+        return False
+    if form is not op.forms[0]:
+        return isinstance(result, Reading)
+    own = set(form.optional).difference(*(other.optional for other in op.forms[1:]))
+    return isinstance(result, Failure) and result.why is not Why.CRASHED and not own & sample.adapter.offer.accepts
+
+
+def _all_by_position(callee: Callee, parameters: list[inspect.Parameter]) -> Callee:
+    """For a function that takes no keywords: parameters that are skipped over get their own defaults."""
+    owners = {theirs: ours for ours, theirs in callee.keywords.items()}
+    rest = parameters[len(callee.positional) :]
+    rest = rest[: max((at for at, x in enumerate(rest, 1) if x.name in (*owners, *callee.constants)), default=0)]
+    skipped = {each.name: each.default for each in rest if each.name not in owners and each.default is not each.empty}
+    positional = (*callee.positional, *(owners.get(each.name, each.name) for each in rest))
+    return replace(callee, positional=positional, keywords={}, constants={**skipped, **callee.constants})
 
 
 def _likely_frameworks(function: Any) -> Iterator[str]:
     """Those that its code mentions first, then those that are imported, so that none is imported in vain."""
     while hasattr(function, "func"):
         function = function.func
-    function = inspect.unwrap(function)
-    used = [function]
-    if inspect.isfunction(function):
-        scope = inspect.getclosurevars(function)
-        used = [*scope.globals.values(), *scope.nonlocals.values()]
+    owner = getattr(function, "__self__", function)
+    used = [function, *(owner if isinstance(owner, type) else type(owner)).__mro__[:-1]]
+    if inspect.isfunction(function := inspect.unwrap(function)):
+        with contextlib.suppress(ValueError):
+            scope = inspect.getclosurevars(function)
+            used = [*scope.globals.values(), *scope.nonlocals.values(), *used[1:]]
     roots = {
         (each.__name__ if isinstance(each, ModuleType) else getattr(each, "__module__", None) or "").partition(".")[0]
         for each in used
     }
-    mentioned = {"jax" if root in ("optax", "jaxlib", "flax") else root for root in roots}
-    if mentioned & set(FRAMEWORKS) == {"numpy"} and not mentioned - {"numpy", "scipy", "math", "builtins"}:
+    mentioned = {"jax" if root in ("optax", "jaxlib", "flax") else root for root in roots} - {""}
+    if "numpy" in mentioned and mentioned <= {"numpy", "scipy", "math", "builtins"}:
         yield "numpy"
-    for name in sorted(("torch", "jax"), key=lambda name: (name not in mentioned, name not in sys.modules)):
+    frameworks = [name for name in FRAMEWORKS if name in ("torch", "jax") or (name in mentioned and name != "numpy")]
+    for name in sorted(frameworks, key=lambda name: (name not in mentioned, name not in sys.modules)):
         if name in sys.modules or importlib.util.find_spec(name):
             yield name
     yield "numpy"
@@ -169,7 +209,6 @@ class Functions(Backend):
     def offers(self, op: Op) -> bool:
         return op.name in self.functions
 
-    def adapter(self, op: Op, form: Form, device: str | None) -> Adapter:
-        return Implementation(self.functions[op.name], self.name, self.framework, limits=self.limits).adapter(
-            op, form, device
-        )
+    def adapter(self, op: Op, form: Form, device: str | None) -> Adapter | None:
+        own = Implementation(self.functions[op.name], self.name, self.framework, limits=self.limits)
+        return own.adapter(op, form, device)

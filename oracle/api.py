@@ -1,31 +1,29 @@
 """The Python interface. The commands are thin wrappers around it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
 
 from oracle.adapters.registry import backend_names, find_backend
 from oracle.arguments import case_from
 from oracle.declared import Limits
 from oracle.dtypes import DType
+from oracle.errors import OracleError
 from oracle.evaluation import Evaluation, evaluate
+from oracle.loading import import_path_restored
 from oracle.ops import OPS
 from oracle.progress import progress
 from oracle.report import Report, environment
-from oracle.request import (
-    Job,
-    Names,
-    checked_device,
-    chosen_backends,
-    listed,
-    plan_jobs,
-    resolve_backend,
-    resolve_op,
-)
+from oracle.request import Job, Names, checked_device, chosen_backends, listed, requested, resolve_backend, resolve_op
 from oracle.runner import Done, run_job
 from oracle.spec import Op, Scalar
 from oracle.workers import Isolation, Pool
 
+J = TypeVar("J", bound=Job)
 
+
+@import_path_restored()
 def compare(
     op: Op | str | Sequence[Op | str] | None = None,
     impl: Callable[..., Any] | str | None = None,
@@ -42,28 +40,55 @@ def compare(
     limits: Limits | Mapping[str, Any] | None = None,
     values_only: bool = False,
     all: bool = False,
+    impl_dir: str | Path | None = None,
+    inputs: str | Path | Mapping[str, Any] | None = None,
+    keys: Mapping[str, str] | None = None,
     isolation: Isolation | None = None,
+    scheduler: str | None = None,
 ) -> Report:
     """Hold backends, or your function `impl`, against exact mathematics. The arguments are the command's flags.
 
-    It runs in this process, so that any function will do. With `isolation` it runs in worker processes, and `impl`
-    has to be importable.
+    It runs in this process, so that any function will do. With `isolation` or a Dask `scheduler` it runs in worker
+    processes, and `impl` has to be importable. `inputs` is a file of tensors, or a mapping of them.
     """
-    backends = chosen_backends(backend, impl, framework, rename, limits, set)
-    ops = listed(op)
-    if all:
-        ops += [name for name, each in OPS.items() if any(resolve_backend(found).offers(each) for found in backends)]
     settings = {"device": device, "strict": strict, "like": like, "seed": seed, "values_only": values_only}
-    jobs = plan_jobs(ops, backends, dtype, pins=set, **settings)  # type: ignore[arg-type]
-    return report_of(run_jobs(jobs, isolation), **settings, set=dict(set or {}))
+    own: dict[str, Any] = {"impl_dir": impl_dir, "framework": framework, "rename": rename, "limits": limits}
+    if inputs is not None:
+        from oracle.batch_jobs import compare_batch
+
+        if all:
+            raise OracleError("a batch is the input of one op; name it in place of --all")
+        arguments = {"impl": impl, "backend": backend, **own}
+        return compare_batch(op, inputs, keys or {}, dtype, set or {}, arguments, settings, isolation, scheduler)
+    if keys:
+        raise OracleError("--key names the tensors of a file; give the file with --inputs")
+    request = requested(op, impl, backend=backend, dtype=dtype, set=set, all=all, **own, **settings)  # type: ignore[arg-type]
+    skipped = {"skipped": dict(request.skipped)} if impl_dir else {}
+    return report_of(run_jobs(request.jobs, isolation, scheduler), **settings, set=dict(set or {}), **skipped)
 
 
-def run_jobs(jobs: Sequence[Job], isolation: Isolation | None = None) -> list[Done]:
+@import_path_restored()
+def run_jobs(
+    jobs: Sequence[J],
+    isolation: Isolation | None = None,
+    scheduler: str | None = None,
+    run: Callable[[J], Done] = run_job,
+) -> list[Done]:
     """In the jobs' order."""
-    finished: Iterable[tuple[int, Done]] = enumerate(map(run_job, jobs))
-    if isolation:
-        finished = Pool(run_job, jobs, isolation, lambda job: (job.op_name, job.backend_name))
-    done = dict(progress(finished, len(jobs), "comparing"))
+
+    def finished() -> Iterator[tuple[int, Done]]:
+        if scheduler is not None:
+            from oracle.cluster import run_on_cluster
+
+            yield from run_on_cluster(run, jobs, scheduler, isolation)
+        elif isolation:
+            yield from Pool(run, jobs, isolation, lambda job: (job.op_name, job.backend_name))
+        else:
+            yield from enumerate(map(run, jobs))
+
+    # Closed at once, so that an interrupt stops the workers wherever it lands.
+    with contextlib.closing(finished()) as results:  # type: ignore[type-var]
+        done = dict(progress(results, len(jobs), "comparing"))
     return [done[index] for index in range(len(jobs))]
 
 
@@ -72,6 +97,7 @@ def report_of(done: Sequence[Done], **settings: Any) -> Report:
     return Report(results, tuple(sight for each in done for sight in each.sights), environment(**settings))
 
 
+@import_path_restored()
 def eval(
     op: Op | str,
     /,

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 from oracle.dtypes import DType
 from oracle.errors import OracleError, unknown
+from oracle.spec import Form, Op
 
 F = TypeVar("F")
 _MAX_MULTIPLE = 1 << 14
@@ -26,23 +27,38 @@ class Limits:
     range: Mapping[str, Sequence[float]] = field(default_factory=dict)
     #: It may write into its tensors.
     overwrites: bool = False
+    #: A word from the label of the one form that it takes, such as "indices".
+    form: str = ""
+
+    def __post_init__(self) -> None:
+        """Plain values will do, as in a configuration file. `ndim` and `dtypes` may be one value."""
+        for name, (valid, example) in _CHECKS.items():
+            if not valid(value := getattr(self, name)):
+                raise OracleError(f"the limit {name} cannot be {value!r}; write it like {name}={example}")
+        ranges = self.range if isinstance(self.range, Mapping) else {"input": self.range}
+        object.__setattr__(self, "ndim", tuple(_listed(self.ndim)))
+        object.__setattr__(self, "dtypes", tuple(map(DType.parse, _listed(self.dtypes))))
+        object.__setattr__(self, "range", dict(ranges))
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Limits":
-        """From plain values, as in a configuration file. `ndim` and `dtypes` may be one value."""
-        names = [each.name for each in fields(cls)]
-        for name, value in given.items():
-            if name not in names:
+        names, spellings = [each.name for each in fields(cls)], {"dtype": "dtypes"}
+        for name in given:
+            if name not in (*names, *spellings):
                 raise unknown("limit", name, names)
-            valid, example = _CHECKS[name]
-            if not valid(value):
-                raise OracleError(f"the limit {name} cannot be {value!r}; write it like {name}={example}")
-        lists = {
-            "ndim": tuple(_listed(given.get("ndim", ()))),
-            "dtypes": tuple(map(DType.parse, _listed(given.get("dtypes", ())))),
-        }
-        ranges = given.get("range", {})
-        return cls(**{**given, **lists, "range": ranges if isinstance(ranges, Mapping) else {"input": ranges}})
+        return cls(**{spellings.get(name, name): value for name, value in given.items()})
+
+    def for_form(self, form: Form) -> "Limits":
+        """A range of `input` is one of the first tensor, whatever the op calls that."""
+        first = "input" if "input" in form.tensors else form.main.name
+        return replace(self, range={first if name == "input" else name: ends for name, ends in self.range.items()})
+
+    def forms_of(self, op: Op) -> list[Form]:
+        if len(op.forms) == 1:
+            return list(op.forms)
+        if not (found := [form for form in op.forms if self.form.lower() in form.label]):
+            raise unknown(f"form of {op.name} called", self.form, (form.label for form in op.forms))
+        return found
 
 
 def limits(**declared: Any) -> Callable[[F], F]:
@@ -54,6 +70,13 @@ def limits(**declared: Any) -> Callable[[F], F]:
         return function
 
     return mark
+
+
+def declared_on(function: Any) -> Limits:
+    """Those of a function, or of what it is a method or a partial application of."""
+    while function is not None and not hasattr(function, "oracle_limits"):
+        function = getattr(function, "__self__", None) or getattr(function, "func", None)
+    return getattr(function, "oracle_limits", Limits())
 
 
 def _listed(value: Any) -> Sequence[Any]:
@@ -77,5 +100,6 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
         lambda value: all(map(_is_range, value.values())) if isinstance(value, Mapping) else _is_range(value),
         "[-30, 30]",
     ),
+    "form": (lambda value: isinstance(value, str), "indices"),
     "overwrites": (lambda value: isinstance(value, bool), "true"),
 }

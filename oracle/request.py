@@ -2,7 +2,8 @@
 
 import importlib.util
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,7 +17,9 @@ from oracle.declared import Limits
 from oracle.domains import Interval
 from oracle.dtypes import STANDARD, DType
 from oracle.errors import OracleError, unknown
-from oracle.ops import find
+from oracle.impl_dir import kernels_in
+from oracle.loading import anchored
+from oracle.ops import OPS, find
 from oracle.spec import Op, Scalar
 from oracle.user_ops import load_op
 
@@ -50,7 +53,13 @@ class Job:
 
 def resolve_op(op: Op | str) -> Op:
     """An op, a built-in op's name, or FILE.py:NAME for a user's own."""
-    return load_op(op) if isinstance(op, str) and ":" in op.replace("::", "") else find(op)
+    if not isinstance(op, Op | str):
+        raise OracleError(f"{str(op)[:60]!r} is not an op; give its name first, and your function second")
+    return load_op(op) if isinstance(op, str) and _names_a_file(op) else find(op)
+
+
+def _names_a_file(op: Op | str) -> bool:
+    return isinstance(op, str) and ":" in op.replace("::", "")
 
 
 def resolve_backend(backend: Backend | str) -> Backend:
@@ -75,6 +84,7 @@ def chosen_backends(
     rename: Mapping[str, str] | None = None,
     limits: Limits | Mapping[str, Any] | None = None,
     pins: Mapping[str, Scalar] | None = None,
+    root: Path | None = None,
 ) -> list[Backend | str]:
     """The named backends, and then the user's function; torch and jax if there are neither."""
     if impl is None and (framework or rename or limits):
@@ -87,10 +97,23 @@ def chosen_backends(
         if named not in backends:
             backends.append(named)
     if impl is not None:
-        declared = Limits.parse(limits) if isinstance(limits, Mapping) and limits else limits or None
-        assert not isinstance(declared, Mapping)
-        backends.append(Implementation(impl, "impl", framework, rename or {}, declared, pins or {}))
+        function = anchored(impl, root) if isinstance(impl, str) else impl
+        named_framework = framework and framework.strip().lower()
+        backends.append(
+            Implementation(function, "impl", named_framework, rename or {}, _declared(limits), pins or {}, root)
+        )
     return backends
+
+
+def _declared(limits: Limits | Mapping[str, Any] | None) -> Limits | None:
+    return (Limits.parse(limits) if limits else None) if isinstance(limits, Mapping) else limits
+
+
+def chosen_dtypes(dtype: Names) -> list[DType]:
+    dtypes = list(dict.fromkeys(map(DType.parse, listed(dtype)))) or list(STANDARD)
+    if narrow := [each for each in dtypes if each not in STANDARD]:
+        raise OracleError(f"compare has no {narrow[0]}; `sweep` checks every one of its values")
+    return dtypes
 
 
 def checked_device(device: str | None) -> str | None:
@@ -130,9 +153,7 @@ def plan_jobs(
     named = {resolve_op(op): op for op in ops}
     if not named:
         raise OracleError("no op to compare; name one, as in `compare bce_with_logits`, or pass --all")
-    dtypes = list(dict.fromkeys(map(DType.parse, listed(dtype)))) or list(STANDARD)
-    if narrow := [each for each in dtypes if each not in STANDARD]:
-        raise OracleError(f"compare has no {narrow[0]}; `sweep` checks every one of its values")
+    dtypes = chosen_dtypes(dtype)
     if seed < 0:
         raise OracleError(f"the seed cannot be {seed}; use 0 or more")
     if like:
@@ -146,6 +167,52 @@ def plan_jobs(
         for backend in backends
         for each in dtypes
     ]
+
+
+@dataclass(frozen=True)
+class Request:
+    jobs: list[Job]
+    #: The folders of an `impl_dir` that are not checked, and why.
+    skipped: Mapping[str, str] = field(default_factory=dict)
+
+
+def requested(
+    op: Names = None,
+    impl: Callable[..., Any] | str | None = None,
+    *,
+    impl_dir: str | Path | None = None,
+    backend: Names = None,
+    dtype: Names = None,
+    set: Mapping[str, Scalar] | None = None,
+    framework: str | None = None,
+    rename: Mapping[str, str] | None = None,
+    limits: Limits | Mapping[str, Any] | None = None,
+    all: bool = False,
+    root: Path | None = None,
+    **settings: Any,
+) -> Request:
+    """The jobs for `oracle.compare`'s arguments, with paths taken from `root`. The settings are `plan_jobs`'."""
+    ops = [anchored(each, root) if _names_a_file(each) else each for each in listed(op)]
+    if impl_dir is None:
+        backends = chosen_backends(backend, impl, framework, rename, limits, set, root)
+        if all and impl is not None:
+            raise OracleError("one function cannot be every op; name its op in place of --all")
+        if all:
+            ops += [name for name, each in OPS.items() if any(resolve_backend(x).offers(each) for x in backends)]
+        return Request(plan_jobs(ops, backends, dtype, pins=set, **settings))
+    if impl is not None or framework or rename:
+        raise OracleError("--impl-dir calls torch kernels as ATen does; drop --impl, --framework and --rename")
+    folder = (root or Path.cwd()) / Path(impl_dir).expanduser()
+    kernels, skipped = kernels_in(folder, [resolve_op(each) for each in ops], _declared(limits))
+    check_pins(list(kernels), set or {})
+    jobs = []
+    for each, own in kernels.items():
+        pins = {name: value for name, value in (set or {}).items() if any(name in x.optional for x in each.forms)}
+        beside = chosen_backends(backend) if listed(backend) else []
+        planned = plan_jobs([each.name], [*beside, *(replace(x, pins=pins) for x in own)], dtype, pins=pins, **settings)
+        # An ATen kernel runs below autograd, which gets its derivatives from other kernels.
+        jobs += [job if job.backend in beside else replace(job, values_only=True) for job in planned]
+    return Request(jobs, skipped)
 
 
 def installed_defaults() -> list[str]:

@@ -6,6 +6,7 @@ This is isolation from accidents, not a security sandbox.
 import contextlib
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -19,15 +20,18 @@ from typing import Any, Generic, TypeVar
 import psutil
 
 from oracle import guard
-from oracle.errors import OracleError
+from oracle.errors import OracleError, summary
 
 J = TypeVar("J")
 R = TypeVar("R")
 
-#: A job that has killed this many processes is given up.
+#: After a job has killed this many processes, none of its later calls is made.
 _MOST_CRASHES = 8
 _MOST_WORKERS = 8
 _POLL_SECONDS = 0.05
+_MEMORY = "of memory"
+#: Imports get this much more time than a call.
+_GRACE_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,8 @@ class _Worker:
     state: Any
     job: int | None = None
     group: Hashable = None
+    #: It has finished a job, which may have left damage or garbage behind.
+    used: bool = False
 
 
 @dataclass
@@ -66,7 +72,7 @@ class Pool(Generic[J, R]):
         """Each job's index and result, as they finish."""
         self._groups = [self.group(job) for job in self.jobs]
         self._waiting = list(range(len(self.jobs)))
-        self._crashes: dict[int, dict[int, str]] = {}
+        self._crashes: dict[int, dict[int, guard.Crash]] = {}
         self._workers: list[_Worker] = []
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         size = self.isolation.workers or min(cores, _MOST_WORKERS)
@@ -96,8 +102,10 @@ class Pool(Generic[J, R]):
             candidates = [job for job in self._waiting if self._groups[job] == worker.group]
             worker.job = candidates[-(self._workers.index(worker) % 2)]
             self._waiting.remove(worker.job)
-            worker.state[:] = -1, time.monotonic() + 10 * self.isolation.timeout
-            worker.connection.send((worker.job, self._crashes.get(worker.job, {})))
+            worker.state[:] = 0, time.monotonic() + self.isolation.timeout
+            # If it has died meanwhile, that is seen when it is attended to.
+            with contextlib.suppress(ConnectionError):
+                worker.connection.send((worker.job, self._crashes.get(worker.job, {})))
 
     def _start(self) -> _Worker:
         # Forking saves the imports, but is not safe once a framework has started its threads.
@@ -105,9 +113,14 @@ class Pool(Generic[J, R]):
         context: Any = multiprocessing.get_context("fork" if fork else "spawn")
         ours, theirs = context.Pipe()
         state = context.RawArray("d", 2)
-        process = context.Process(target=_serve, args=(self.function, self.jobs, theirs, state, self.isolation.timeout))
-        process.start()
-        theirs.close()
+        arguments = (self.function, self.jobs, theirs, state, self.isolation.timeout, os.getpid())
+        process = context.Process(target=_serve, args=arguments)
+        try:
+            process.start()
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise OracleError(f"a worker cannot be handed this ({summary(error)}); name it as FILE.py:NAME") from None
+        finally:
+            theirs.close()
         self._workers.append(_Worker(process, ours, state))
         return self._workers[-1]
 
@@ -117,7 +130,7 @@ class Pool(Generic[J, R]):
         if ready:
             with contextlib.suppress(EOFError, ConnectionError):
                 error, result = worker.connection.recv()
-                worker.job = None
+                worker.job, worker.used = None, True
                 if error:
                     raise error
                 yield job, result
@@ -126,27 +139,35 @@ class Pool(Generic[J, R]):
             return
         call = int(worker.state[0])
         self._stop(worker)
-        crashes = self._crashes.setdefault(job, {})
-        if call < 0:
-            raise OracleError(f"a worker {trouble} outside any call; check that the implementation's file imports")
-        if len(crashes) >= _MOST_CRASHES:
-            raise OracleError(f"the implementation {trouble}, at another call each time; run its file in a debugger")
-        crashes[call] = f"the call {trouble}"
         self._waiting.insert(0, job)
+        if worker.used and (call <= 0 or _MEMORY in trouble):
+            # An earlier job may be to blame, so this one gets a fresh process first.
+            return
+        if not call:
+            raise OracleError(
+                f"a worker {trouble} before any call; check that Python imports the implementation's file, "
+                "within --timeout and --max-memory"
+            )
+        crashes = self._crashes.setdefault(job, {})
+        message = f"the call {trouble}" if call > 0 else f"after the call, the process {trouble}"
+        # A crash between calls cannot be tied to one input, so there is nothing to narrow down.
+        crashes[abs(call)] = guard.Crash(message, fatal=call < 0 or len(crashes) + 1 >= _MOST_CRASHES)
 
     def _trouble(self, worker: _Worker, closed: bool) -> str | None:
         worker.process.join(1 if closed else 0)
         if (code := worker.process.exitcode) is not None:
-            return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+            names = {-each: each.name for each in signal.Signals}
+            return f"was killed by {names.get(code, 'a signal')}" if code < 0 else f"exited with status {code}"
         if closed:
             return "closed its connection"
-        # What is outside a call, such as importing a framework, gets at least a minute.
-        if time.monotonic() > worker.state[1] + (60 if worker.state[0] < 0 else 0):
+        call, due = worker.state[:]
+        # Before the first call it imports the user's file, which may hang. After that, only calls run their code.
+        if call >= 0 and time.monotonic() > due + (0 if call else _GRACE_SECONDS):
             return f"{guard.HANG} within {self.isolation.timeout:g} s"
         limit = self.isolation.memory or psutil.virtual_memory().total / 3e9
         with contextlib.suppress(psutil.Error):
             if psutil.Process(worker.process.pid).memory_info().rss > limit * 1e9:
-                return f"took over {limit:.3g} GB of memory"
+                return f"took over {limit:.3g} GB {_MEMORY}"
         return None
 
     def _stop(self, worker: _Worker) -> None:
@@ -159,9 +180,15 @@ class Pool(Generic[J, R]):
         self._workers.remove(worker)
 
 
-def _serve(function: Callable[[J], R], jobs: Sequence[J], connection: Connection, state: Any, timeout: float) -> None:
-    if hasattr(os, "setsid"):
+def _serve(
+    function: Callable[[J], R], jobs: Sequence[J], connection: Connection, state: Any, timeout: float, parent: int
+) -> None:
+    if sys.platform != "win32":
+        import resource
+
         os.setsid()
+        # A crash is expected here, and a framework's core dump takes gigabytes.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     nowhere = os.open(os.devnull, os.O_RDWR)
     for descriptor in (0, 1, 2):
@@ -170,7 +197,7 @@ def _serve(function: Callable[[J], R], jobs: Sequence[J], connection: Connection
     # Workers share the cores and the GPU: none may spin on the first, or reserve all of the second.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    threading.Thread(target=_leave_with, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=_leave_with, args=(parent,), daemon=True).start()
     while True:
         job, crashes = connection.recv()
         guard.watch = guard.Watch(state, timeout, crashes)

@@ -4,6 +4,7 @@ import math
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,14 @@ from oracle.spec import Form, Options, Scalar
 from oracle.units import per_unit
 
 LAYOUTS = (Manner.STRIDED, Manner.TRANSPOSED, Manner.MISMATCHED, Manner.EXPANDED)
+#: A case that is called one unit at a time keeps this many.
+_MOST_CALLS = 2048
+
+
+class _Unbatched(Case):
+    def pieces(self) -> list[Case]:
+        lone = (self.units.take([row]) for row in range(len(self.units)))
+        return [Case.of(units, self.dtype, (), manner=self.manner, kinds=self.kinds) for units in lone]
 
 
 @dataclass(frozen=True)
@@ -49,16 +58,17 @@ class Scope:
     def excess(self, case: Case) -> str | None:
         """The declared limit that the case is outside of, if any."""
         main, limits = case.arrays[self.form.main.name], self.limits
+        # First, as it is the one limit that costs points, where the others only reshape them.
+        if limits.range and not self.in_range(case).all():
+            return "range"
         if limits.contiguous and case.manner in LAYOUTS:
             return "contiguous"
-        if limits.ndim and main.ndim not in limits.ndim:
+        if limits.ndim and main.ndim - len(case.batch) * isinstance(case, _Unbatched) not in limits.ndim:
             return "ndim"
         if limits.dtypes and case.manner.mixed:
             return "dtypes"
-        last = case.units.width if self.form.main.core else math.prod(main.shape[-1:])
-        if last % limits.multiple:
-            return "multiple"
-        return None if self.in_range(case).all() else "range"
+        last = case.units.width if self.form.main.core else case.piece or math.prod(main.shape[-1:])
+        return "multiple" if last % limits.multiple else None
 
     def in_range(self, case: Case) -> np.ndarray:
         inside = np.ones(len(case.units), bool)
@@ -77,13 +87,25 @@ class Scope:
         rank = min((rank for rank in ranks if rank in self.form.ranks), key=lambda rank: rank or 9, default=None)
         if not len(index) or rank is None:
             return None
+        if not rank:
+            return self._one_by_one(case, index)
         piece = case.piece and case.piece * multiple
         if piece and multiple > 1:
             # A piece is now a sum of copies, which must not overflow.
             index = np.repeat(index[np.abs(case.units.position[index]) < self.dtype.max**0.25], multiple)
-        index = np.resize(index, -(-len(index) // multiple) * multiple) if rank else index[:1]
+        index = np.resize(index, -(-len(index) // multiple) * multiple)
         rows = math.gcd(len(index) // multiple, 6) if rank > 1 and not piece else 1
-        batch = (*(rows, *(1,) * rank)[: rank - 1], len(index) // rows) if rank else ()
+        batch = (*(rows, *(1,) * rank)[: rank - 1], len(index) // rows)
         fitted = Case.of(case.units.take(index), case.dtype, batch, piece=piece)
         fitted = replace(case, arrays=fitted.arrays, piece=piece)
         return fitted if len(index) and self.excess(fitted) is None else None
+
+    def _one_by_one(self, case: Case, index: np.ndarray) -> Case | None:
+        """For an implementation that takes no batch axis."""
+        units = case.units.take(index[:_MOST_CALLS])
+        fields: dict[str, Any] = {"manner": case.manner, "kinds": case.kinds, "bulk": case.bulk}
+        if len(units) == 1:
+            fitted = Case.of(units, case.dtype, (), **fields)
+        else:
+            fitted = _Unbatched.of(units, case.dtype, (len(units),), piece=1, **fields)
+        return fitted if self.excess(fitted) is None else None

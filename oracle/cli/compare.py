@@ -1,5 +1,6 @@
 """The `compare` command."""
 
+import sys
 from typing import Annotated
 
 from typer import Argument, Option
@@ -13,6 +14,15 @@ def compare(
     every: Annotated[bool, Option("--all", help="Every op that the backends offer.")] = False,
     backend: flags.Backends = None,
     impl: flags.Impl = None,
+    impl_dir: Annotated[
+        str | None, Option("--impl-dir", metavar="FOLDER", help="ATen kernels in BackendBench's layout.")
+    ] = None,
+    inputs: Annotated[
+        str | None, Option("--inputs", metavar="FILE", help="Judge this batch: .npz, .safetensors or .pt.")
+    ] = None,
+    key: Annotated[
+        list[str] | None, Option("--key", metavar="OURS=YOURS", help="The batch's name for an argument.")
+    ] = None,
     framework: flags.Framework = None,
     dtype: flags.Dtypes = None,
     device: flags.Device = None,
@@ -28,30 +38,43 @@ def compare(
     workers: flags.Workers = None,
     timeout: flags.Timeout = 60,
     memory: flags.Memory = None,
+    scheduler: Annotated[str | None, Option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
 ) -> int:
     """Check torch and jax, other backends or your own function."""
     from oracle import api
+    from oracle.render.console import printable
     from oracle.render.report import render
     from oracle.workers import Isolation
 
-    flags.check_writable(json)
-    report = api.compare(
-        ops,
-        impl,
-        backend=backend,
-        dtype=dtype,
-        device=device,
-        strict=strict,
-        like=like,
-        seed=seed,
-        set=flags.assignments(pins),
-        framework=framework,
-        rename=flags.renamings(rename),
-        limits=flags.declared_limits(limit),
-        values_only=values_only,
-        all=every,
-        isolation=Isolation(workers, timeout, memory),
-    )
+    flags.check_writable(json, kept=[inputs, impl and impl.rpartition(":")[0]])
+    with flags.stdout_kept_clear():
+        report = api.compare(
+            ops,
+            impl,
+            backend=backend,
+            dtype=dtype,
+            device=device,
+            strict=strict,
+            like=like,
+            seed=seed,
+            set=flags.assignments(pins),
+            framework=framework,
+            rename=flags.renamings(rename),
+            limits=flags.declared_limits(limit),
+            values_only=values_only,
+            all=every,
+            impl_dir=impl_dir,
+            inputs=inputs,
+            keys=flags.renamings(key, "input=logits"),
+            isolation=Isolation(workers, timeout, memory),
+            scheduler=scheduler,
+        )
+    skipped: dict[str, list[str]] = {}
+    for folder, why in report.environment.get("skipped", {}).items():
+        skipped.setdefault(why, []).append(folder)
+    for why, folders in skipped.items():
+        names = ", ".join(folders if verbose or len(folders) < 9 else [*folders[:8], f"{len(folders) - 8} more"])
+        print(printable(f"Not checked ({why}): {names}"), file=sys.stderr if json == "-" else sys.stdout)
     if json or any(result.points for result in report.results):
         flags.emit(lambda: render(report, verbose=verbose), json, report.to_json)
     if report.exit_code == 2:

@@ -1,7 +1,9 @@
 """The flags that commands share, and how results leave a command."""
 
+import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,7 +27,7 @@ Pins = Annotated[list[str] | None, _option("--set", "NAME=VALUE", "Pin an option
 Renames = Annotated[list[str] | None, _option("--rename", "OURS=YOURS", "Your function's name for an argument.")]
 Declared = Annotated[
     list[str] | None,
-    _option("--limit", "NAME=VALUE", "Declare a limit: ndim, contiguous, dtypes, multiple, range or overwrites."),
+    _option("--limit", "NAME=VALUE", "Declare a limit: ndim, contiguous, dtypes, multiple, range, overwrites or form."),
 ]
 ValuesOnly = Annotated[bool, Option("--values-only", help="Check no derivatives.")]
 Json = Annotated[str | None, _option("--json", "PATH|-", "Write JSON there; with -, print nothing else.")]
@@ -45,12 +47,12 @@ def assignments(texts: Sequence[str] | None) -> dict[str, Any]:
     return dict(pairs)
 
 
-def renamings(texts: Sequence[str] | None) -> dict[str, str]:
+def renamings(texts: Sequence[str] | None, example: str = "weight=class_weights") -> dict[str, str]:
     """Not through `assignments`, which folds the case of words."""
     pairs = [text.partition("=") for text in texts or ()]
     for ours, equals, theirs in pairs:
-        if not theirs.strip().isidentifier():
-            raise OracleError(f"{ours + equals + theirs!r} is not OURS=YOURS; write it like weight=class_weights")
+        if not (ours.strip() and theirs.strip()):
+            raise OracleError(f"{ours + equals + theirs!r} is not OURS=YOURS; write it like {example}")
     return {ours.strip(): theirs.strip() for ours, _, theirs in pairs}
 
 
@@ -63,14 +65,25 @@ def declared_limits(texts: Sequence[str] | None) -> dict[str, Any]:
     return limits
 
 
-def check_writable(*paths: str | None) -> None:
-    """Before a long run, not after it."""
-    for path in (Path(path) for path in paths if path not in (None, "-") and path is not None):
-        folder = next(parent for parent in path.resolve().parents if parent.exists())
-        if path.is_dir() or not folder.is_dir():
-            raise OracleError(
-                f"cannot write {path}: {'it is a folder' if path.is_dir() else f'{folder} is a file'}; choose another path"
-            )
+def check_writable(*paths: str | None, kept: Sequence[object] = ()) -> None:
+    """Before a long run, not after it. `kept` are files that the command reads, and must not write over."""
+    taken = [Path(str(path)).resolve() for path in kept if path]
+    for path in (Path(path) for path in paths if path and path != "-"):
+        folder = next(parent for parent in (*path.resolve().parents, path) if parent.exists())
+        causes = {
+            "it is a folder": path.is_dir(),
+            f"{folder} is a file": not folder.is_dir(),
+            f"{folder} is read-only": not os.access(folder, os.W_OK),
+            "this command already uses it": path.resolve() in taken,
+        }
+        if cause := next((cause for cause, holds in causes.items() if holds), None):
+            raise OracleError(f"cannot write {path}: {cause}; choose another path")
+        taken.append(path.resolve())
+
+
+def stdout_kept_clear() -> AbstractContextManager[object]:
+    """For the time in which users' files are imported here: what they print must not get into the JSON."""
+    return redirect_stdout(sys.stderr)
 
 
 def emit(view: Callable[[], Any], json: str | None, document: Callable[[], str]) -> None:

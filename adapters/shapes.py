@@ -1,0 +1,79 @@
+"""The shapes that users' callables come in, each made a plain function with a signature."""
+
+import inspect
+from dataclasses import dataclass
+from inspect import Parameter, Signature
+from typing import Any
+
+from oracle.adapters.callee import defined, signature_of
+from oracle.loading import Loaded
+
+_CONSTRUCT = """def construct(cls, names):
+    def call(*tensors, **options):
+        instance = cls(**{name: options.pop(name) for name in names if name in options})
+        return instance(*tensors, **options)
+
+    return call"""
+
+
+@dataclass(frozen=True)
+class Plain:
+    loaded: Loaded
+    #: None if it has none, and then it is taken to be the torch function's.
+    signature: Signature | None
+    #: It takes no keywords.
+    by_position: bool = False
+
+
+def named(signature: Signature | None) -> list[Parameter]:
+    parameters = signature.parameters.values() if signature else ()
+    return [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+
+
+def plain(loaded: Loaded) -> Plain:
+    function = loaded.value
+    owner: Any = function if isinstance(function, type) else getattr(function, "__self__", None)
+    if isinstance(owner, type) and hasattr(owner, "apply") and hasattr(owner, "backward"):
+        return _autograd_function(loaded, owner)
+    if isinstance(function, type):
+        return _module_class(loaded)
+    if schema := _schema(function):
+        return Plain(loaded, Signature([_parameter(each) for each in schema.arguments]))
+    # A torch.library.custom_op, a module, or neither.
+    inner = getattr(function, "_init_fn", None) or getattr(function, "forward", None) or function
+    return Plain(loaded, signature_of(inner))
+
+
+def _autograd_function(loaded: Loaded, cls: Any) -> Plain:
+    """The class, or its apply(). Its forward() takes a context unless it has its own setup_context()."""
+    has_context = cls.setup_context.__module__.startswith("torch.autograd")
+    signature = Signature(list(inspect.signature(cls.forward).parameters.values())[has_context:])
+    expression = loaded.expression + ".apply" * (loaded.value is cls)
+    return Plain(Loaded(cls.apply, expression, loaded.preamble), signature, by_position=True)
+
+
+def _module_class(loaded: Loaded) -> Plain:
+    """Each option goes to whichever names it: the constructor, or else the call."""
+    cls = loaded.value
+    options = {each.name: each.replace(kind=each.KEYWORD_ONLY) for each in named(signature_of(cls))}
+    call = list(inspect.signature(getattr(cls, "forward", cls.__call__)).parameters.values())[1:]
+    own = [each for each in call if each.kind is not each.VAR_KEYWORD and each.name not in options]
+    wrapped = Loaded(
+        defined(_CONSTRUCT, "construct")(cls, list(options)),
+        f"construct({loaded.expression}, {list(options)})",
+        f"{loaded.preamble}\n\n{_CONSTRUCT}",
+    )
+    return Plain(wrapped, Signature([*own, *options.values()]))
+
+
+def _schema(function: Any) -> Any:
+    """Of an operator under torch.ops, whose Python signature says nothing."""
+    if type(function).__name__ == "OpOverloadPacket":
+        function = getattr(function, "default", None)
+    return function._schema if type(function).__name__ == "OpOverload" else None
+
+
+def _parameter(argument: Any) -> Parameter:
+    kind = Parameter.KEYWORD_ONLY if argument.kwarg_only else Parameter.POSITIONAL_OR_KEYWORD
+    default = argument.default_value if argument.has_default_value() else Parameter.empty
+    return Parameter(argument.name, kind, default=default)

@@ -1,0 +1,75 @@
+"""What `gate` and `diff` return."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from oracle.gating.changes import Change
+from oracle.report import SCHEMA, Report, to_json
+
+
+@dataclass(frozen=True)
+class Outcome:
+    #: The run that was judged, with each result's backend named as in the baseline.
+    report: Report
+    #: Those that fail come first.
+    changes: tuple[Change, ...]
+    #: What it was held against, in words.
+    notes: tuple[str, ...] = ()
+    #: Why a check could not be made.
+    problem: str | None = None
+    #: How many findings the baseline accepts.
+    accepted: int = 0
+    #: The baseline that `update` wrote. The changes are then those that it took in.
+    written: Path | None = None
+    #: For `diff`: each version or setting that differs, before and after.
+    environment: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
+    command: str = "gate"
+
+    @property
+    def failures(self) -> list[Change]:
+        return [] if self.written else [change for change in self.changes if change.fails]
+
+    @property
+    def exit_code(self) -> int:
+        """0: passed. 1: something is new or worse. 2: a check could not be made."""
+        return 1 if self.failures else 2 if self.problem else 0
+
+    @property
+    def passed(self) -> bool:
+        return self.exit_code == 0
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def to_dict(self) -> dict[str, Any]:
+        """A gate's is also a report's, which `diff` reads."""
+        changes = [
+            {**change.key._asdict(), **{k: v for k, v in asdict(change).items() if k != "key"}}
+            for change in self.changes
+        ]
+        rest = {"environment": dict(self.environment)} if self.command == "diff" else self.report.to_dict()
+        verdict = {"passed": self.passed, "problem": self.problem, "notes": list(self.notes), "changes": changes}
+        return {"schema": SCHEMA, **verdict, **rest, **verdict}
+
+    def to_json(self) -> str:
+        return to_json(self.to_dict())
+
+    def to_junit(self) -> str:
+        from oracle.render.gate_junit import junit
+
+        return junit(self)
+
+    def to_markdown(self) -> str:
+        from oracle.render.gate_markdown import markdown
+
+        return markdown(self)
+
+    def __str__(self) -> str:
+        from oracle.render.console import as_text
+        from oracle.render.gate import render
+
+        return as_text(render(self))
+
+    __repr__ = __str__

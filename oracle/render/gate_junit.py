@@ -1,0 +1,43 @@
+"""JUnit XML: one test case per op, subject and dtype."""
+
+from xml.etree import ElementTree
+
+from oracle.gating.outcome import Outcome
+from oracle.gating.runs import runs_of
+from oracle.render.console import printable
+from oracle.render.gate import details
+
+
+def _legal(text: str) -> str:
+    """XML has no way to write control characters, or these two."""
+    return printable(text).replace("\ufffe", r"\ufffe").replace("\uffff", r"\uffff")
+
+
+def _add(parent: ElementTree.Element, tag: str, text: str = "", **attributes: str) -> ElementTree.Element:
+    element = ElementTree.SubElement(parent, tag, {name: _legal(value) for name, value in attributes.items()})
+    element.text = _legal(text) or None
+    return element
+
+
+def junit(outcome: Outcome) -> str:
+    root = ElementTree.Element("testsuites")
+    suite = _add(root, "testsuite", name=f"oracle {outcome.command}")
+    runs, failures = {run.key: run for run in runs_of(outcome.report)}, outcome.failures
+    for key in dict.fromkeys([*runs, *(change.key for change in outcome.changes)]):
+        case = _add(suite, "testcase", classname=f"oracle.{key.op}", name=f"{key.op}[{key.subject}-{key.dtype}]")
+        if failing := [change for change in failures if change.key == key]:
+            first = failing[0]
+            message = f"{first.kind}: {first.text}" + f"; {first.witness}" * bool(first.witness)
+            _add(case, "failure", details(failing), message=message, type=first.kind)
+        elif key in runs and not any(result.points for result in runs[key].results):
+            _add(case, "skipped", message=runs[key].results[0].reason)
+        if others := [change for change in outcome.changes if change.key == key and change not in failing]:
+            _add(case, "system-out", details(others))
+    if outcome.problem:
+        case = _add(suite, "testcase", classname="oracle", name="every check can be made")
+        _add(case, "error", message=outcome.problem)
+    counts = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
+    for element in (root, suite):
+        element.attrib |= {name: str(len(suite.findall(path))) for name, path in counts.items()}
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'
