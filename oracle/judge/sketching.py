@@ -1,0 +1,61 @@
+"""Read graded outcomes for drawing."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from oracle.case import Case
+from oracle.cases.lines import Axis
+from oracle.dtypes import Array
+from oracle.judge.outcome import Outcome
+from oracle.literals import brief
+from oracle.probe import Kind, Probe
+from oracle.sketch import CloseUp, Sketcher
+from oracle.units import per_unit
+from oracle.verdict import CONVENTION
+
+
+def sketch_errors(sketcher: Sketcher, outcome: Outcome, rows: Array, ulps: Array, ranks: Array) -> None:
+    """Add the `rows` of an outcome, given the error of each element and the rank of each row."""
+    if outcome.numbers is None or not outcome.by_unit or not len(outcome.case.units):
+        return
+    units = outcome.case.units
+    rows = rows[np.isfinite(units.position[rows]) & ~units.non_finite[rows]]
+    counted = np.where(outcome.numbers.grades[rows] == CONVENTION, 0, ulps[rows])
+    sketcher.add(units.position[rows], per_unit(counted, np.fmax, 0), ranks[rows])
+
+
+def drawn_probes(case: Case) -> list[Probe]:
+    """The value, and the first two derivatives by the main tensor."""
+    own = ("", case.form.main.name)
+    return [each for each in case.probes if each.kind is not Kind.JVP and each.arg in own and each.along in own]
+
+
+def first_elements(array: Array) -> Array:
+    return array.reshape(len(array), -1)[:, 0]
+
+
+def held(case: Case, axes: Collection[Axis]) -> str:
+    """The first unit's arguments, with a dot for each number that varies."""
+    pairs = []
+    for name, array in case.units.tensors.items():
+        places = [axis.place for axis in axes if axis.name == name]
+        items = ["·" if at in places else brief(x, case.dtype) for at, x in enumerate(array[0].ravel().tolist())]
+        if items != ["·"] and not case.form.tensors[name].derived:
+            pairs.append(f"{name}={brief(items if array.ndim > 1 else items[0])}")
+    changed = (name for name in case.options if name in case.settings and name != "reduction")
+    return " ".join([*pairs, *(f"{name}={case.options[name]}" for name in changed)])
+
+
+def close_up(outcome: Outcome) -> CloseUp | None:
+    """Of a case that varies the main tensor's first element alone. Unsettled points are left out."""
+    case, numbers = outcome.case, outcome.numbers
+    if numbers is None or not outcome.by_unit or outcome.probe not in drawn_probes(case):
+        return None
+    axis = Axis(case.form.main.name)
+    rows = np.unique(axis.read(case.units), return_index=True)[1]
+    rows = rows[~np.isnan(first_elements(numbers.expected.tight)[rows])]
+    fields = (axis.read(case.units), numbers.expected.exact, numbers.observed, numbers.grades)
+    return CloseUp(
+        axis.label(case.form), held(case, [axis]), *(tuple(first_elements(x)[rows].tolist()) for x in fields)
+    )
