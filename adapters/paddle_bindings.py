@@ -1,9 +1,16 @@
 """Paddle's functions. A key is an op's name, with the label of a form after a colon.
 
-`ctc_loss` is left out because Paddle's takes logits, and `dice_loss` because Paddle's pools the classes.
+Three of them mean something else than the ops of their names, and are left out: `ctc_loss` takes logits, `dice_loss`
+pools the classes, and `cosine_similarity` floors the product of the norms.
 """
 
+from dataclasses import replace
+
+from oracle.adapters.backend import BoundBackend
 from oracle.adapters.binding import Binding
+from oracle.declared import Limits
+from oracle.observation import Adapter
+from oracle.spec import Form, Op
 
 IMPORTS = "import paddle\nimport paddle.nn.functional as F"
 
@@ -16,11 +23,11 @@ BINDINGS = {
     "bce_with_logits": Binding("F.binary_cross_entropy_with_logits(input, target, weight, reduction, pos_weight)"),
     "celu": Binding("F.celu(input, alpha)"),
     "cosine_embedding_loss": Binding("F.cosine_embedding_loss(input1, input2, target, margin, reduction)"),
-    "cosine_similarity": Binding("F.cosine_similarity(x1, x2, dim, eps)"),
     # Paddle weighs a smoothed or soft row as a whole, where torch weighs each of its classes.
     "cross_entropy:class indices": Binding(f"F.cross_entropy({_INPUT}, target, weight, ignore_index, reduction)"),
     "cross_entropy:class probabilities": Binding(
         f"F.cross_entropy({_INPUT}, {_TARGET}, reduction=reduction, soft_label=True, label_smoothing=label_smoothing)"
+        f'.reshape({_INPUT}.shape[:-1] if reduction == "none" else [])'
     ),
     "elu": Binding("F.elu(input, alpha)"),
     "gaussian_nll_loss": Binding("F.gaussian_nll_loss(input, target, var, full, eps, reduction)"),
@@ -39,7 +46,7 @@ BINDINGS = {
     "logaddexp": Binding("paddle.logaddexp(input, other)"),
     "logit": Binding("paddle.logit(input, eps)"),
     "logsigmoid": Binding("F.log_sigmoid(input)"),
-    "logsumexp": Binding("paddle.logsumexp(input, dim)"),
+    "logsumexp": Binding("paddle.logsumexp(input, dim, keepdim)"),
     "margin_ranking_loss": Binding("F.margin_ranking_loss(input1, input2, target, margin, reduction)"),
     "mish": Binding("F.mish(input)"),
     "mse_loss": Binding("F.mse_loss(input, target, reduction)"),
@@ -73,3 +80,24 @@ BINDINGS = {
     "triplet_margin_loss": Binding(f"F.triplet_margin_loss({_TRIPLET}, p=p, epsilon=eps)"),
     "triplet_margin_with_distance_loss": Binding(f"F.triplet_margin_with_distance_loss({_TRIPLET})"),
 }
+
+#: The ranks that Paddle takes, where torch takes more.
+RANKS = {
+    "cosine_embedding_loss": (2,),
+    "multi_margin_loss": (2,),
+    "multilabel_margin_loss": (2,),
+    "nll_loss": (2, 3, 4, 5, 6, 7),
+    # It raises on every 1-d input, which would leave none of its numbers checked.
+    "sigmoid_focal_loss": (0, 2, 3, 4, 5, 6),
+}
+
+
+class PaddleBackend(BoundBackend):
+    def __init__(self, name: str, runner: str) -> None:
+        super().__init__(name, runner, IMPORTS, BINDINGS, ("paddle", "pip install paddlepaddle"))
+
+    def adapter(self, op: Op, form: Form, device: str | None) -> Adapter | None:
+        adapter = super().adapter(op, form, device)
+        if adapter and op.name in RANKS:
+            adapter.offer = replace(adapter.offer, limits=Limits(ndim=RANKS[op.name]))
+        return adapter

@@ -11,18 +11,18 @@ from oracle.adapters.base import assemble, plain_source
 from oracle.adapters.callee import defined
 from oracle.adapters.paddle_eager import PaddleAdapter
 from oracle.case import Case, Manner
-from oracle.errors import summary
 from oracle.observation import Cost
 from oracle.probe import Kind, Probe
 
 #: What a decomposed program is made of. Any other operator is a fused kernel that Paddle left in place.
 _PRIMITIVES = """
-    abs add add_n all amax amin any arange argmax assign assign_value bitwise_and bitwise_not bitwise_or broadcast_shape
-    cast ceil combine concat cos cumsum data divide elementwise_pow equal erf exp expand expm1 floor full full_int_array
-    full_like full_with_tensor gather gather_nd greater_equal greater_than isinf isnan less_equal less_than log log1p
-    logical_and logical_not logical_or matmul max maximum min minimum multiply not_equal pad pow prod put_along_axis
-    reduce_as reshape rsqrt scale scatter scatter_nd_add shadow_output shape shape64 sign sin slice split split_with_num
-    sqrt square squeeze stack subtract sum take_along_axis tanh tile transpose unsqueeze where
+    abs add add_n all amax amin any arange argmax assert assign assign_value bitwise_and bitwise_not bitwise_or
+    broadcast_shape cast ceil combine concat cos cumsum data divide elementwise_pow equal erf exp expand expm1 floor
+    full full_int_array full_like full_with_tensor gather gather_nd greater_equal greater_than isinf isnan less_equal
+    less_than log log1p logical_and logical_not logical_or matmul max maximum min minimum multiply not_equal pad pow
+    prod put_along_axis reduce_as reshape rsqrt scale scatter scatter_nd_add shadow_output shape shape64 sigmoid sign
+    sin slice split split_with_num sqrt square squeeze stack subtract sum take_along_axis tanh tile transpose unsqueeze
+    where
 """
 
 
@@ -82,9 +82,12 @@ class PrimAdapter(PaddleAdapter):
     def _trace(self, function: Any, case: Case, tensors: Sequence[Any]) -> None:
         try:
             function.get_concrete_program(*tensors)
-        except TypeError as error:
-            # Static programs check dtypes, and cannot branch on values.
-            raise NotImplementedError(f"Paddle cannot make it a static program ({summary(error)})") from error
+        except Exception as error:
+            # Paddle puts a traceback before the cause.
+            cause = str(error).strip().rpartition("\n\n")[2].strip().partition("\n")[0]
+            # A TypeError is how static programs decline a dtype, or a branch on values.
+            kind = NotImplementedError if isinstance(error, TypeError) else RuntimeError
+            raise kind(f"Paddle cannot make it a static program: {cause}") from error
         if fused := [name for name in operators(function) if name not in _PRIMITIVES.split()]:
             raise NotImplementedError(f"Paddle has no decomposition of {fused[0]}")
 

@@ -3,13 +3,15 @@
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
-from oracle.adapters import jax_bindings, paddle_bindings, pallas_bindings
+from oracle.adapters import jax_bindings, pallas_bindings
 from oracle.adapters.backend import Backend, BoundBackend, TorchBackend
 from oracle.adapters.decomposed import Decomposed
+from oracle.adapters.paddle_bindings import PaddleBackend
 from oracle.errors import OracleError, summary, unknown
+from oracle.observation import Adapter
+from oracle.spec import Form, Op
 
 DEFAULT = ("torch", "jax")
-_PADDLE = (paddle_bindings.IMPORTS, paddle_bindings.BINDINGS, ("paddle", "pip install paddlepaddle"))
 
 BUILT_IN: dict[str, Backend] = {
     backend.name: backend
@@ -19,16 +21,46 @@ BUILT_IN: dict[str, Backend] = {
         Decomposed(TorchBackend("torch-decomp", "torch_decomp:DecomposedAdapter")),
         BoundBackend("jax", "jax_jit:JaxAdapter", jax_bindings.IMPORTS, jax_bindings.BINDINGS),
         BoundBackend("jax-eager", "jax_jit:EagerJaxAdapter", jax_bindings.IMPORTS, jax_bindings.BINDINGS),
-        BoundBackend("paddle", "paddle_eager:PaddleAdapter", *_PADDLE),
-        Decomposed(BoundBackend("paddle-prim", "paddle_prim:PrimAdapter", *_PADDLE)),
+        PaddleBackend("paddle", "paddle_eager:PaddleAdapter"),
+        Decomposed(PaddleBackend("paddle-prim", "paddle_prim:PrimAdapter")),
         BoundBackend("pallas", "pallas:PallasAdapter", pallas_bindings.IMPORTS, pallas_bindings.BINDINGS),
     )
 }
 
 
+class _Plugin(Backend):
+    """Loaded at first use. One that is broken offers nothing, and is an error only for those who name it."""
+
+    def __init__(self, point: EntryPoint) -> None:
+        self.name, self._point = point.name.lower(), point
+
+    def _loaded(self) -> Backend:
+        try:
+            loaded = self._point.load()
+        except Exception as error:
+            message = f"the {self.name} backend does not load: {summary(error)}; mend or uninstall it"
+            raise OracleError(message) from error
+        if not isinstance(loaded, Backend):
+            raise OracleError(f"the entry point {self.name} is not a Backend; point it at an oracle.Functions(...)")
+        return loaded
+
+    def check_installed(self) -> None:
+        self._loaded().check_installed()
+
+    def offers(self, op: Op) -> bool:
+        try:
+            return self._loaded().offers(op)
+        except OracleError:
+            return False
+
+    def adapter(self, op: Op, form: Form, device: str | None) -> Adapter | None:
+        return self._loaded().adapter(op, form, device)
+
+
 @cache
-def _plugins() -> dict[str, EntryPoint]:
-    return {point.name: point for point in entry_points(group="loss_oracle.backends") if point.name not in BUILT_IN}
+def _plugins() -> dict[str, Backend]:
+    found = map(_Plugin, entry_points(group="loss_oracle.backends"))
+    return {plugin.name: plugin for plugin in found if plugin.name not in BUILT_IN}
 
 
 def backend_names() -> list[str]:
@@ -36,14 +68,7 @@ def backend_names() -> list[str]:
 
 
 def find_backend(name: str) -> Backend:
-    if backend := BUILT_IN.get(name.strip().lower()):
+    key = name.strip().lower()
+    if backend := BUILT_IN.get(key) or _plugins().get(key):
         return backend
-    if name not in _plugins():
-        raise unknown("backend", name, backend_names())
-    try:
-        loaded = _plugins()[name].load()
-    except Exception as error:
-        raise OracleError(f"the {name} backend does not load: {summary(error)}; mend or uninstall it") from error
-    if not isinstance(loaded, Backend):
-        raise OracleError(f"the entry point {name} is not a Backend; point it at an oracle.Functions(...) object")
-    return loaded
+    raise unknown("backend", name, backend_names())

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from oracle.cases.scope import Scope
@@ -44,22 +45,26 @@ def generate(
     converter(framework)
     if count is not None and (not isinstance(count, int) or count < 0):
         raise OracleError(f"the count cannot be {count!r}; give a whole number, 0 or more")
-    check_pins([found], pins)
-    for name in omitted:
-        if name not in found.optional:
-            raise unknown(f"optional {found.name} argument", name, found.optional)
     dtypes, streams = _dtypes(dtype, framework), []
-    for form in found.forms:
-        if _has_settings(form, pins, omitted):
-            free = tuple(name for name in form.optional if name not in (*pins, *omitted, *form.selectors))
-            streams.append(ValidCalls(Scope(form, dtypes[0], seed, free, pins), dtypes))
-    if not streams:
-        raise OracleError(f"no call of {found.name} has those settings; pin or omit fewer of its arguments")
+    for form in _forms(found, pins, omitted):
+        free = tuple(name for name in form.optional if name not in (*pins, *omitted, *form.selectors))
+        streams.append(ValidCalls(Scope(form, dtypes[0], seed, free, pins), dtypes))
     samples = _in_turn(each if count is not None else itertools.islice(each, each.covering) for each in streams)
     if not valid:
         samples = broken(found, samples, _EACH_WAY if count is None else None)
     samples = itertools.islice(samples, count)
     return samples if framework == "numpy" else (sample.to(framework) for sample in samples)
+
+
+def _forms(op: Op, pins: Mapping[str, Scalar], omitted: Sequence[str]) -> tuple[Form, ...]:
+    for name in omitted:
+        if name not in op.optional:
+            raise unknown(f"optional {op.name} argument", name, op.optional)
+    forms = tuple(form for form in op.forms if _has_settings(form, pins, omitted))
+    check_pins([replace(op, forms=forms or op.forms)], pins)
+    if not forms:
+        raise OracleError(f"no call of {op.name} has those settings; pin or omit fewer of its arguments")
+    return forms
 
 
 def _has_settings(form: Form, pins: Mapping[str, Scalar], omitted: Sequence[str]) -> bool:

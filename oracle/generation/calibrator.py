@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from oracle.adapters.registry import BUILT_IN
 from oracle.case import Case
 from oracle.cases.plan import Plan
 from oracle.declared import Limits
@@ -84,7 +85,7 @@ def calibrate_jobs(jobs: Sequence[Job]) -> Fit:
 
 
 def _offered(jobs: Sequence[Job], form: Form, uncovered: dict[str, str], *, secondary: bool) -> Iterator[Examiner]:
-    """An examiner for each dtype in which an ordinary call is not refused. A `secondary` form may be missing."""
+    """An examiner for each dtype in which an ordinary call is not refused. Users may lack a `secondary` form."""
     for job in jobs:
         try:
             examiner = examiner_of(job, form)
@@ -93,7 +94,7 @@ def _offered(jobs: Sequence[Job], form: Form, uncovered: dict[str, str], *, seco
             continue
         plain = examiner.scope.fit(Plan(examiner.scope).plain())
         result = call(examiner.adapter, plain, [VALUE]).results[VALUE] if plain else None
-        optional = secondary and job.backend_name == "impl"
+        optional = secondary and job.backend_name not in BUILT_IN
         if isinstance(result, Failure) and result.why is not Why.CRASHED and (result.sounds_refused or optional):
             uncovered[_named(form, job.dtype)] = result.message
         else:

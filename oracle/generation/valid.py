@@ -16,6 +16,8 @@ from oracle.spec import Batching, Option, Options, Scalar, Shape, Tensor
 _MOST_AXES = 6
 #: One sample in this many is empty.
 _EMPTY_EVERY = 12
+#: An op with few settings still has many shapes.
+_FEWEST = 48
 #: The largest axis for each number of batch axes, which keeps a sample to a few dozen units.
 _LARGEST = (1, 24, 7, 5, 4, 3, 3)
 #: Cores are one of this many widths until the signatures run out, and never wider than the second number.
@@ -61,7 +63,7 @@ class ValidCalls:
     def covering(self) -> int:
         """The first this many samples hold every pair of settings, and every setting with an empty tensor."""
         rows = len(self._rows)
-        return max(rows + rows // (_EMPTY_EVERY - 1), _EMPTY_EVERY * len(self._empty_rows))
+        return max(rows + rows // (_EMPTY_EVERY - 1), _EMPTY_EVERY * len(self._empty_rows), _FEWEST)
 
     def __iter__(self) -> Iterator[Sample]:
         filled = self._samples(self._rows, empty=False)

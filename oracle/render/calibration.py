@@ -10,17 +10,22 @@ from oracle.render.console import grid, plain
 
 #: Of each op and backend, this many kinds of failure are shown.
 _FAILURES = 3
+#: With more ops than this, each gets one line.
+_DETAILED = 3
 
 
 def render(calibration: Calibration, *, verbose: bool = False) -> Group:
     fits = calibration.results
-    table = grid("op", "backend", "valid ran", "invalid raised", "accepted in silence", right=(2, 3))
+    detailed = verbose or len({fit.op for fit in fits}) <= _DETAILED
+    silent = "accepted in silence" if detailed else "constraints\nnot enforced"
+    table = grid("op", "backend", "valid\nran", "invalid\nraised", silent, right=(2, 3))
     for fit in fits:
         shares = (_share(fit, Response.RAN, valid=True), _share(fit, Response.RAISED, valid=False))
-        table.add_row(plain(fit.op), plain(fit.backend), *shares, plain(", ".join(fit.accepted), "yellow"))
+        accepted = ", ".join(fit.accepted) if detailed else f"{len(fit.accepted) or ''}"
+        table.add_row(plain(fit.op), plain(fit.backend), *shares, plain(accepted, "yellow"))
     parts: list[RenderableType] = [line for fit in fits for line in _every_call(fit) if verbose]
     parts.append(table)
-    if verbose or len({fit.op for fit in fits}) == 1:
+    if detailed:
         parts += [line for fit in fits for line in _left_out(fit)]
     parts += [line for fit in fits for line in _failures(fit)]
     return Group(*parts, Text(""), _closing(calibration, verbose))
