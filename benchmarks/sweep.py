@@ -1,6 +1,6 @@
 """The sweep and exact judging, each beside what it replaces: python benchmarks/sweep.py [--quick]
 
-All three rows are of bce_with_logits with target 1, in value and in gradient.
+All rows are of bce_with_logits with target 1, in value and in gradient.
 """
 
 import argparse
@@ -57,11 +57,23 @@ def process(*arguments: object) -> float:
     return seconds(lambda: subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True))
 
 
-def mpmath_loop(inputs: np.ndarray) -> None:
-    """The textbook formulas at 50 digits."""
-    with mpmath.workdps(50):
-        for x in map(mpmath.mpf, inputs.tolist()):
-            float(-mpmath.log(1 / (1 + mpmath.exp(-x)))), float(1 / (1 + mpmath.exp(-x)) - 1)
+def sigmoid(x: mpmath.mpf) -> mpmath.mpf:
+    return 1 / (1 + mpmath.exp(-x))
+
+
+def loss(x: mpmath.mpf, y: int = 1) -> mpmath.mpf:
+    return -(y * mpmath.log(sigmoid(x)) + (1 - y) * mpmath.log(sigmoid(-x)))
+
+
+#: How fast a loop over mpmath is depends on where it gets its gradient from, so both ways are timed.
+GRADIENTS = {"mpmath.diff": lambda x: mpmath.diff(loss, x), "a gradient formula": lambda x: sigmoid(x) - 1}
+
+
+def mpmath_rate(inputs: np.ndarray, gradient: Callable[[mpmath.mpf], mpmath.mpf]) -> float:
+    """Points per second, of the textbook formula at 100 digits."""
+    with mpmath.workdps(100):
+        points = [mpmath.mpf(x) for x in inputs.tolist()]
+        return len(points) / seconds(lambda: [(float(loss(x)), float(gradient(x))) for x in points], 3)
 
 
 def judge_exactly(inputs: np.ndarray) -> None:
@@ -78,9 +90,10 @@ def row(work: str, ours: str, peer: str, ratio: float, target: str, met: bool) -
     print(f"| {work} | {ours} | {peer} | {ratio:.3g}x | {target} | {'met' if met else 'missed'} |", flush=True)
 
 
-def rate_row(work: str, rate: float, peer: float, target: int) -> None:
-    ours, theirs = (f"{each:,.0f} points/s" for each in (rate, peer))
-    row(work, ours, theirs, rate / peer, f"at least {target}x", rate >= target * peer)
+def rate_rows(work: str, rate: float, loops: dict[str, float], target: int) -> None:
+    for name, peer in loops.items():
+        theirs = f"{peer:,.0f} points/s, with {name}"
+        row(work, f"{rate:,.0f} points/s", theirs, rate / peer, f"at least {target}x", rate >= target * peer)
 
 
 def main() -> None:
@@ -97,12 +110,12 @@ def main() -> None:
     row(work, f"{ours:.1f} s", f"{peer:.1f} s", ours / peer, "at most 0.5x", ours <= peer / 2)
 
     inputs = np.random.default_rng(0).normal(0, 10, 512 if quick else 16_384)
-    loop = len(inputs) / seconds(lambda: mpmath_loop(inputs), 3)
+    loops = {name: mpmath_rate(inputs[::8], gradient) for name, gradient in GRADIENTS.items()}
     for dtype in ("float16", "bfloat16"):
         # The first run imports and compiles.
         took = seconds(lambda d=dtype: oracle.sweep("bce_with_logits", dtype=d, backend="torch", set={"target": 1}), 4)
-        rate_row(f"{dtype} sweep, once started", 2**16 / took, loop, 100)
-    rate_row("exact float64 judging", len(inputs) / seconds(lambda: judge_exactly(inputs), 3), loop, 10)
+        rate_rows(f"{dtype} sweep, once started", 2**16 / took, loops, 100)
+    rate_rows("exact float64 judging", len(inputs) / seconds(lambda: judge_exactly(inputs), 3), loops, 10)
 
 
 if __name__ == "__main__":

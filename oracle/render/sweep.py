@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from rich.console import Group, RenderableType
@@ -67,15 +68,20 @@ def _interval(part: Stretch | Binade, result: Result) -> str:
     return low if low == high else f"[{low}, {high}]"
 
 
+def _hulls(stretches: Sequence[Stretch]) -> Iterator[Stretch]:
+    """One for each sign, and one for NaN."""
+    for _, group in itertools.groupby(stretches, lambda each: (each.low < 0, math.isnan(each.low))):
+        first, *rest = group
+        yield replace(first, high=rest[-1].high, solid=False) if rest else first
+
+
 def _ranges(columns: Columns, verbose: bool) -> Iterator[RenderableType]:
     table = grid("", "", "inputs", "where", right=[2])
     for result, profile in columns:
         for verdict, stretches in profile.ranges.items():
             if verbose or verdict != Verdict.ACCURATE:
-                largest = sorted(stretches, key=lambda each: -each.points)[: None if verbose else _RANGES]
-                texts = ["some of " * (not x.solid) + _interval(x, result) for x in stretches if x in largest]
-                more = len(stretches) - len(largest)
-                where = ", ".join(texts) + f" and {more} more" * bool(more)
+                shown = stretches if verbose or len(stretches) <= _RANGES else _hulls(stretches)
+                where = ", ".join("some of " * (not each.solid) + _interval(each, result) for each in shown)
                 count = f"{sum(each.points for each in stretches):,}"
                 table.add_row(plain(result.quantity), Text(verdict, STYLES[Verdict(verdict)]), count, plain(where))
     if table.rows:

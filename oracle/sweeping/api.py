@@ -131,7 +131,9 @@ class _Run:
         waiting = [index for index, _ in enumerate(shards) if index not in done]
         tasks = [Task(survey, shards[index], trace=() if journal else None) for index in waiting]
         title = f"sweeping {survey.job.backend_name} in {survey.job.dtype}"
-        with contextlib.closing(self._each(tasks)) as answers:
+        with contextlib.closing(self._each(tasks)) as answers, contextlib.ExitStack() as leaving:
+            if journal:
+                leaving.callback(journal.save)
             for index, answer in progress(answers, len(shards), title, len(done)):
                 done[waiting[index]] = answer.harvest
                 # Each further crash would cost a new process.

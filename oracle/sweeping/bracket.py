@@ -15,8 +15,15 @@ from oracle.truth import Truth
 from oracle.units import Units
 
 _FIRST_KNOTS = 17
+_AT_ONCE = 1 << 13
 #: How far a middle may be off the line, in roundings. Halving leaves a quarter of that.
 _TOLERANCE = 2.0**-6
+
+
+def pointwise_truth(units: Units, probes: Sequence[Probe], dtype: DType) -> Truth:
+    """`exact_truth`, in bounded memory."""
+    parts = (units.take(slice(start, start + _AT_ONCE)) for start in range(0, len(units), _AT_ONCE))
+    return Truth(units, probes, np.concatenate([exact_truth(part, probes, dtype).matrix for part in parts], axis=-1))
 
 
 def bracketed_truth(units: Units, probes: Sequence[Probe], dtype: DType) -> Truth:
@@ -25,7 +32,7 @@ def bracketed_truth(units: Units, probes: Sequence[Probe], dtype: DType) -> Trut
     matrix, known = truth.matrix, np.zeros(len(units), bool)
 
     def solve(index: Array) -> None:
-        matrix[..., index], known[index] = exact_truth(units.take(index), probes, dtype).matrix, True
+        matrix[..., index], known[index] = pointwise_truth(units.take(index), probes, dtype).matrix, True
 
     def line(low: Array, high: Array, at: Array) -> Array:
         a, b = matrix[..., low], matrix[..., high]

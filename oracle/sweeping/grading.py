@@ -20,7 +20,7 @@ from oracle.expected import Expectations
 from oracle.judge.outcome import Numbers
 from oracle.probe import Probe
 from oracle.spec import invoke
-from oracle.sweeping.bracket import bracketed_truth
+from oracle.sweeping.bracket import bracketed_truth, pointwise_truth
 from oracle.sweeping.calls import Results
 from oracle.sweeping.screen import SUSPECT, Reference, Screen
 from oracle.truth import Truth
@@ -125,7 +125,7 @@ class Grader:
         return np.asarray(index[blind])
 
     def _exactly(self, units: Units, observed: Results) -> Sheet:
-        solve = bracketed_truth if self.dense and len(units) > _FEW else exact_truth
+        solve = bracketed_truth if self.dense and len(units) > _FEW else pointwise_truth
         return self._marked(units, solve(units, self.probes, self.dtype), observed)
 
     def _marked(self, units: Units, truth: Truth, observed: Results) -> Sheet:

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,8 @@ from oracle.sweeping.survey import Survey
 from oracle.sweeping.tally import POINT, RUN, Tally
 
 _MAGIC = b"loss-oracle sweep 1"
+#: Saving takes a hundredth of the time at most, unless that would leave this many seconds unsaved.
+_SPACING, _MOST_SECONDS = 100, 2
 #: Variables that choose what is imported, or which kernels a framework runs.
 _VARIABLES = ("PYTHONPATH", "ATEN_", "CUDA_VISIBLE", "DNNL_", "FLAGS_", "JAX_", "MKL_", "ONEDNN_", "TORCH", "XLA_FLAGS")
 
@@ -40,6 +43,7 @@ class Journal:
         self.behaviours: dict[str, str] = {}
         #: By survey and shard, as JSON.
         self._shards: dict[str, str] = {}
+        self._due = 0.0
 
     def load(self) -> None:
         if self._path is None or not self._path.exists():
@@ -88,12 +92,20 @@ class Journal:
     def add(self, survey: int, shard: int, harvest: Harvest, behaviour: str) -> None:
         self.behaviours.setdefault(str(survey), behaviour)
         self._shards[f"{survey} {shard}"] = json.dumps(_encoded(harvest))
+        if time.monotonic() >= self._due:
+            self.save()
+
+    def save(self) -> None:
+        if not self._shards:
+            return
+        started = time.monotonic()
         body = json.dumps({"sources": self.sources, "behaviours": self.behaviours, "shards": self._shards}).encode()
         try:
             if self._path:
                 write_atomically(self._path, b"\n".join([self._heading, _digest(self._heading + body), body]))
         except OracleError as error:
             self._refuse(str(error))
+        self._due = started + min(_SPACING * (time.monotonic() - started), _MOST_SECONDS)
 
     def remove(self) -> None:
         with contextlib.suppress(OSError):

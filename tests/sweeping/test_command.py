@@ -22,7 +22,7 @@ def crashing(input):
 @pytest.fixture
 def sweep(cli, tmp_path):
     (path := tmp_path / "kernel.py").write_text(KERNEL)
-    words = ["sweep", "hardshrink", "--dtype", "float16", "--range", "1,1.125", "--workers", 1]
+    words = ["sweep", "hardshrink", "--dtype", "float16", "--range", "1,1.125", "--workers", 1, "--framework", "numpy"]
     return lambda name, *more: cli(*words, "--impl", f"{path}:{name}", *more)
 
 

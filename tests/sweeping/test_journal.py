@@ -120,7 +120,7 @@ def test_the_command_goes_on_after_a_kill(tmp_path):
     (tmp_path / "kernel.py").write_text("import os, time" + KERNEL.format(helper="fault").replace("    return", stall))
     (tmp_path / "stall").touch()
     words = "-m oracle sweep hardshrink --impl kernel.py:hardshrink --dtype float32 --range 1,6 --workers 1 --json -"
-    command = [sys.executable, *words.split()]
+    command = [sys.executable, *words.split(), "--framework", "numpy"]
     where = {"cwd": tmp_path, "env": {**os.environ, "LOSS_ORACLE_CACHE": str(tmp_path / "cache")}}
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, **where) as first:
         while first.poll() is None and not any((tmp_path / "cache").glob("sweeps/[!.]*")):
