@@ -35,10 +35,11 @@ class AtenKernel(Implementation):
         if not hasattr(packet, self.overload):
             # ATen has no such operator, so the function can only be meant as torch.nn.functional's.
             return self.adapter_of(kernel, op, form, device)
-        text = _bridge(form, getattr(packet, self.overload)._schema, signature_of(kernel.value))
+        operator = getattr(packet, self.overload)
+        text = _bridge(form, operator._schema, signature_of(kernel.value))
         if text is None:
             return None
-        function: Any = defined(text, "as_aten")(kernel.value)
+        function: Any = defined(text, "as_aten")(_on_valid_calls(kernel.value, operator))
         function.oracle_limits = declared_on(kernel.value)
         loaded = Loaded(function, f"as_aten({kernel.expression})", f"{kernel.preamble}\n\n{text}")
         return self.adapter_of(loaded, op, form, device)
@@ -75,6 +76,28 @@ def _load_kernel(path: str, name: str) -> Loaded:
     return load(f"{path}:{others[0] if len(others) == 1 else name}")
 
 
+def _on_valid_calls(kernel: Any, operator: Any) -> Any:
+    """An ATen operator can take less than the op does, such as fewer axes. Its kernel owes no more."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            operator(*args, **kwargs)
+        except (RuntimeError, IndexError) as error:
+            if "not implemented for" not in str(error):
+                raise NotImplementedError(f"ATen rejects this call: {error}") from None
+        return kernel(*args, **kwargs)
+
+    return call
+
+
+def _as_typed(name: str, aten_type: str, form: Form) -> str:
+    if name == "reduction" and aten_type == "int" and isinstance(form.defaults[name], str):
+        return f"{REDUCTION_CODES}.index(reduction)"
+    if aten_type == "List[int]":
+        return f"{name}.tolist()" if name in form.tensors else f"[{name}]"
+    return name
+
+
 def _bridge(form: Form, schema: Any, signature: inspect.Signature | None) -> str | None:
     """The source of a function with the op's parameters that makes ATen's call. None if the two do not fit."""
     arguments = _as_far_as_taken(schema.arguments, signature)
@@ -85,8 +108,9 @@ def _bridge(form: Form, schema: Any, signature: inspect.Signature | None) -> str
         ours = each.name if each.name in names else next(spare, None) if str(each.type) == "Tensor" else None
         if ours is not None:
             used.append(ours)
-            coded = ours == "reduction" and str(each.type) == "int" and isinstance(form.defaults[ours], str)
-            value = f"{REDUCTION_CODES}.index(reduction)" if coded else ours
+            value = _as_typed(ours, str(each.type), form)
+        elif str(each.real_type) == "ScalarType":
+            value = f"{form.main.name}.dtype"
         elif each.has_default_value() or str(each.type) == "bool":
             value = repr(each.default_value if each.has_default_value() else False)
         else:

@@ -36,7 +36,7 @@ BINDINGS = {
     "logaddexp": Binding("jnp.logaddexp(input, other)"),
     "logit": Binding("jax.scipy.special.logit(input)"),
     "logsigmoid": Binding("jax.nn.log_sigmoid(input)"),
-    "logsumexp": Binding("jax.nn.logsumexp(input, axis=dim)"),
+    "logsumexp": Binding("jax.nn.logsumexp(input, axis=dim, keepdims=keepdim)"),
     "mish": Binding("jax.nn.mish(input)"),
     "mse_loss": Binding("optax.losses.squared_error(input, target)"),
     "ntxent": Binding("optax.losses.ntxent(input, target, temperature)"),

@@ -213,7 +213,9 @@ class _Script:
 
     def _define_used(self, function: Any, text: str) -> None:
         # A decorator's module may have been imported inside the enclosing function.
-        scope = {name: sys.modules[name] for name in ("torch", "jax", "functools") if name in sys.modules}
+        scope: dict[str, Any] = {
+            name: sys.modules[name] for name in ("torch", "jax", "functools") if name in sys.modules
+        }
         scope |= {**function.__globals__, **dict(_closure(function))}
         tree, local = ast.parse(text), function.__code__.co_varnames
         for node in ast.walk(tree):
@@ -243,7 +245,8 @@ def _source(function: Any) -> str:
             return _lambda_source(function.__code__, "".join(inspect.findsource(function)[0]))
         # Under a header and not dedented, which a string that starts in column 0 would prevent.
         text = inspect.getsource(function)
-        (node,) = (ast.parse(f"if 1:\n{text}").body[0] if text[0].isspace() else ast.parse(text)).body  # type: ignore[attr-defined]
+        tree: Any = ast.parse(f"if 1:\n{text}").body[0] if text[0].isspace() else ast.parse(text)
+        (node,) = tree.body
     except (OSError, SyntaxError, ValueError):
         return ""
     node.decorator_list = [each for each in node.decorator_list if not _declares_limits(each)]

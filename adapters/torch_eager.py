@@ -95,7 +95,8 @@ class TorchAdapter(FrameworkAdapter):
         tracked = {probe.arg, probe.along} if probe.kind is not Kind.JVP else set()
         for key, name in variables(case, probe).items():
             dtype = f", dtype=torch.{case.dtype_of(key) if case.arrays[key].dtype.kind == 'f' else 'int64'}"
-            text = f"torch.tensor({literal(case, key)}{dtype}{', device=' + repr(self.device) if self.device != 'cpu' else ''})"
+            device = f", device={self.device!r}" * (self.device != "cpu")
+            text = f"torch.tensor({literal(case, key)}{dtype}{device})"
             if layout := self.layout(case, key):
                 helpers[layout], text = None, f"{layout.__name__}({text})"
             training = case.manner is Manner.TRAINING and key == case.form.main.name

@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,29 +11,41 @@ import numpy as np
 from oracle import guard
 from oracle.adapters.base import attempt
 from oracle.case import Case
-from oracle.dtypes import Array
+from oracle.dtypes import Array, DType
 from oracle.observation import Adapter, Cost, Failure, Reading
 from oracle.probe import VALUE
+from oracle.spec import Form, Options
+from oracle.units import COTANGENT, Units
+
+#: JAX takes a NumPy array without a copy only if it starts at a multiple of this many bytes.
+_ALIGNMENT = 64
 
 
-@dataclass(frozen=True, eq=False)
 class WholeCase(Case):
-    """Its arrays are the user's own, in their own dtypes."""
+    """Its arrays are already in the dtypes in which they are passed."""
+
+    @classmethod
+    def copied(cls, form: Form, dtype: DType, tensors: Mapping[str, Array], options: Options) -> "WholeCase":
+        arrays = {
+            name: _aligned(x, dtype.numpy if form.tensors[name].real else np.int64) for name, x in tensors.items()
+        }
+        return cls(form, dtype, {**arrays, COTANGENT: np.ones((), dtype.numpy)}, options)
 
     def typed(self, key: str) -> Array:
-        array = self.arrays[key]
-        real = key not in self.tensors or self.form.tensors[key].real
-        return np.asarray(array, self.dtype.numpy if real else np.int64)
+        return self.arrays[key]
 
-    @property
-    def units(self) -> Any:  # type: ignore[override]
-        """Only the names: laying the tensors out as units could copy them."""
-        return _Names({name: None for name in self.tensors if self.form.tensors[name].real})
+    @cached_property
+    def units(self) -> Units:
+        """Adapters want only the names from it, and laying the tensors out as units could copy them."""
+        return Units(self.form, dict.fromkeys(self.arrays, np.empty(0)), self.options)
 
 
-@dataclass(frozen=True)
-class _Names:
-    reals: Mapping[str, None] = field(default_factory=dict)
+def _aligned(array: Array, dtype: Any) -> Array:
+    size = array.size * np.dtype(dtype).itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    copy = raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(array.shape)
+    copy[...] = array
+    return np.asarray(copy)
 
 
 def whole_value(adapter: Adapter, case: WholeCase) -> Reading | Failure:

@@ -31,7 +31,6 @@ from oracle.runner import Done, NotOffered, examiner_of
 from oracle.sieve import Total
 from oracle.spec import Batching, Options, Scalar
 from oracle.tensor_files import read_tensors, reading_source
-from oracle.units import COTANGENT
 from oracle.verdict import Verdict
 from oracle.workers import Isolation
 
@@ -88,9 +87,11 @@ def run_batch(job: BatchJob) -> Done:
     if probes := _offered(job, batch, examiner, ledger):
         whole = None
         if batch.size > CHUNK and batch.form.summed(options) and is_screened(batch, job.dtype):
-            # First, while the reference takes up no memory. The call may write into its tensors, so they are read again.
-            whole = _call_whole(job, batch, examiner, options)
+            # First, while the reference takes up no memory. The call gets copies, and the originals are let go.
+            case = WholeCase.copied(batch.form, job.dtype, batch.tensors, options)
             del batch
+            whole = whole_value(examiner.adapter, case)
+            del case
             batch = Batch.of(op, _content(job.inputs), job.keys, job.pins)
         trial = BatchTrial(batch, examiner, ledger, options, probes, job.like or "")
         trial.run()
@@ -111,7 +112,7 @@ def _examiner(job: BatchJob, batch: Batch) -> tuple[Examiner, Options]:
         raise NotOffered(f"takes no {lacking[0]}")
     if needed := [name for name in scope.always if name not in batch.tensors]:
         raise NotOffered(f"needs {needed[0]}, which the batch lacks")
-    freed = [name for name in batch.given if name in accepted]
+    freed = [name for name in batch.given if name in accepted and name not in batch.form.selectors]
     pins = {name: value for name, value in scope.pins.items() if name not in freed}
     examiner.scope = replace(scope, free=(*scope.free, *freed), pins=pins)
     return examiner, scope.options()
@@ -132,12 +133,6 @@ def _offered(job: BatchJob, batch: Batch, examiner: Examiner, ledger: Ledger) ->
 
 def _secondary(job: BatchJob, batch: Batch) -> bool:
     return batch.form is not resolve_op(job.op).forms[0]
-
-
-def _call_whole(job: BatchJob, batch: Batch, examiner: Examiner, options: Options) -> Reading | Failure:
-    # The caller's own tensors are never handed out.
-    arrays = {name: x if isinstance(job.inputs, Path) else x.copy() for name, x in batch.tensors.items()}
-    return whole_value(examiner.adapter, WholeCase(batch.form, job.dtype, {**arrays, COTANGENT: np.ones(())}, options))
 
 
 def _judge_whole(

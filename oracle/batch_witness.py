@@ -98,7 +98,7 @@ class Tracker:
         flagged = [rows for flaw, rows in self._best.flaws() if flaw.resembles(self._flaw)]
         row = int(flagged[0][0]) if flagged and len(flagged[0]) else 0
         witness = Shrinker(self._examiner, self._best, self._flaw, row).shrink()
-        return witness and write_up(self._examiner, witness, self._flaw, self._like)
+        return write_up(self._examiner, witness, self._flaw, self._like) if witness else None
 
     def shows(self, candidate: Case) -> bool:
         case, probe = self._examiner.scope.fit(candidate), self._origin.probe

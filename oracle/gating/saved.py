@@ -55,9 +55,15 @@ def _finding(row: Fields) -> Finding:
 
 
 def _sight(row: Fields) -> Sight:
-    numbers = row.number("exact"), row.number("observed")
-    grade = row.choice("verdict", Verdict), row.get("open", bool), row.number("tolerance")
-    return Sight(*_place(row), row.get("at", str), *numbers, *grade)
+    return Sight(
+        *_place(row),
+        row.get("at", str),
+        row.number("exact"),
+        row.number("observed"),
+        row.choice("verdict", Verdict),
+        row.get("open", bool),
+        row.number("tolerance"),
+    )
 
 
 def _revived(value: Any) -> Any:
