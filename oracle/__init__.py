@@ -23,7 +23,8 @@ _HOMES = {
     "adapters.user": "Functions",
     "api": "compare eval list_ops show",
     "declared": "Limits limits",
-    "domains": "Classes Interval DISTRIBUTION HARD_LABEL LABEL LOG_PROBABILITY NON_NEGATIVE POSITIVE PROBABILITY REAL SIGN",
+    "domains": "Classes Interval DISTRIBUTION HARD_LABEL LABEL LOG_PROBABILITY NON_NEGATIVE POSITIVE PROBABILITY REAL "
+    "SIGN",
     "errors": "OracleError",
     "evaluation": "Evaluation",
     "gating.api": "diff gate",
@@ -36,7 +37,7 @@ _HOMES = {
     "verdict": "Verdict",
     "workers": "Isolation",
 }
-_MODULES = ("exact", "kernels_pallas", "reference", "testing")
+_MODULES = ("exact", "kernels_pallas", "plot", "reference", "testing")
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from oracle.adapters.backend import Backend
 from oracle.case import Case
+from oracle.display import Displayed
 from oracle.dtypes import Array, DType
 from oracle.errors import OracleError
 from oracle.expected import exact_result
@@ -24,7 +25,7 @@ _MOST_WORK = 1 << 17
 
 
 @dataclass(frozen=True)
-class Evaluation(Mapping[str, Array]):
+class Evaluation(Mapping[str, Array], Displayed):
     """The exact results by quantity, rounded to float64: "value", "grad:input", "hess:input", ..."""
 
     op: str

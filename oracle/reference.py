@@ -4,7 +4,6 @@ They compute in the inputs' dtype and are meant for float64. They are differenti
 options held static.
 """
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ from oracle.arguments import bind
 from oracle.errors import OracleError
 from oracle.lazy import jnp
 from oracle.ops import OPS, find
-from oracle.spec import Op, Option, Tensor
+from oracle.spec import Op
 from oracle.units import column, divisor, flatten, split_shape, unflatten
 
 
@@ -28,30 +27,21 @@ def __dir__() -> list[str]:
 
 
 def _reference(op: Op) -> Callable[..., Any]:
-    parameters = {each.name: _parameter(each) for form in reversed(op.forms) for each in form.parameters}
-    order = dict.fromkeys(each.name for form in op.forms for each in form.parameters)
-    signature = inspect.Signature([parameters[name] for name in order])
+    names = list(dict.fromkeys(each.name for form in op.forms for each in form.parameters))
 
     def reference(*args: Any, **kwargs: Any) -> Any:
-        form, tensors, options = bind(op, signature.bind(*args, **kwargs).arguments, jnp.asarray)
+        if len(args) > len(names) or set(names[: len(args)]) & set(kwargs):
+            raise TypeError(f"{op.name} takes each of {', '.join(names)} once")
+        form, tensors, options = bind(op, {**dict(zip(names, args, strict=False)), **kwargs}, jnp.asarray)
         assert form.stable
         batch, _ = split_shape(form.main, tensors[form.main.name].shape, options)
         arrays = {name: flatten(form.tensors[name], x, batch, options, jnp) for name, x in tensors.items()}
         results = form.apply(form.stable, {**options, **arrays})
-        results = results / column(jnp.asarray(divisor(form, arrays, options, batch, jnp)), results)
+        divisors = jnp.asarray(divisor(form, arrays, options, batch, jnp), results.dtype)
         if form.summed(options):
-            return (
-                results.sum() if results.size else results.sum() / jnp.sum(divisor(form, arrays, options, batch, jnp))
-            )
-        return unflatten(form.result, results, batch, options, jnp)
+            return (results / divisors).sum() if divisors.ndim else results.sum() / divisors
+        return unflatten(form.result, results / column(divisors, results), batch, options, jnp)
 
     reference.__name__ = reference.__qualname__ = op.name
-    reference.__doc__ = op.formula
-    reference.__signature__ = signature  # type: ignore[attr-defined]
+    reference.__doc__ = f"{op.name}({', '.join(names)})\n\n{op.formula}"
     return reference
-
-
-def _parameter(spec: Tensor | Option) -> inspect.Parameter:
-    absent = None if isinstance(spec, Tensor) and spec.optional else inspect.Parameter.empty
-    default = spec.default if isinstance(spec, Option) else absent
-    return inspect.Parameter(spec.name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default)

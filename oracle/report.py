@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
+from oracle.display import Displayed
 from oracle.literals import strict
 from oracle.results import Finding, Result, Sight
 from oracle.verdict import Verdict
@@ -71,7 +72,7 @@ def _severity(member: tuple[Result, Finding]) -> tuple[Any, ...]:
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(Displayed):
     results: tuple[Result, ...]
     sights: tuple[Sight, ...] = ()
     environment: Mapping[str, Any] = field(default_factory=dict)
@@ -158,6 +159,18 @@ class Report:
 
     def to_json(self) -> str:
         return to_json(self.to_dict())
+
+    def to_html(self) -> str:
+        """One self-contained page."""
+        from oracle.render.html import page
+
+        return page(self)
+
+    def to_dataframe(self) -> Any:
+        """A pandas DataFrame with a row per result."""
+        from oracle.render.notebook import dataframe
+
+        return dataframe(self)
 
     def __str__(self) -> str:
         from oracle.render.console import as_text

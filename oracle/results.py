@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from oracle.display import Displayed
 from oracle.dtypes import DType
 from oracle.ranges import Ranges
 from oracle.verdict import Verdict
 
 
 @dataclass(frozen=True)
-class Finding:
+class Finding(Displayed):
     """One cause, with its smallest witness."""
 
     verdict: Verdict

@@ -12,6 +12,7 @@ from enum import Enum, auto
 from functools import cache, cached_property
 from typing import Any, TypeAlias, TypeVar
 
+from oracle.display import Displayed
 from oracle.domains import REAL, WEIGHT, Domain, Interval
 
 Scalar: TypeAlias = bool | int | float | str | None
@@ -238,11 +239,14 @@ class Form:
 
 
 @dataclass(frozen=True, eq=False)
-class Op:
+class Op(Displayed):
     name: str
     forms: tuple[Form, ...]
     #: The torch name first, if it differs; then the ATen name and any others.
     aliases: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}: {self.formula}>"
 
     @property
     def formula(self) -> str:

@@ -84,7 +84,7 @@ def nudges(units: Units) -> Iterator[Nudge]:
             yield Nudge(
                 [{name: size * each} for each in patterns(core)], np.add if math.prod(core) <= _SMALL else np.maximum
             )
-    # In a row, the terms of a cotangent or a direction can cancel. No result uses two directions, so they move together.
+    # In a row, the terms of a cotangent or a direction can cancel. No result uses two directions, so all move at once.
     seeds = [key for key, array in units.arrays.items() if key not in units.tensors and array[0].size > 1]
     for keys in ([key for key in seeds if key == COTANGENT], [key for key in seeds if key != COTANGENT]):
         if keys:

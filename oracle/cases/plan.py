@@ -54,7 +54,7 @@ class Plan:
 
     def plain(self) -> Case:
         """An ordinary call, to learn what is offered at all."""
-        return self._shaped(self.drawer("plain"), self.form.batch(4))
+        return self.shaped(self.drawer("plain"), self.form.batch(4))
 
     def tour(self) -> Units:
         """The same whatever the seed, and with unit cotangents, for people to read."""
@@ -102,20 +102,20 @@ class Plan:
             for reduction in self._reductions():
                 drawer = self.drawer(subset, {**self._on(subset, turn), **reduction}, width=4)
                 if self._valid(drawer) and (len(subset) > 1 or drawer.options != self.drawer("").options or subset):
-                    case = self._shaped(drawer, self.form.batch(6))
+                    case = self.shaped(drawer, self.form.batch(6))
                     yield self._with_zero_weight(case) if turn % 2 else case
 
     def structures(self) -> Iterator[Case]:
         """Ranks, empty and broadcast tensors, lengths around block widths, wide rows and long reductions."""
-        everything, mean = self._on(self._toggles, 0), self._default_reduction()
+        everything, mean = self._on(self._toggles, 0), self.default_reduction()
         settings = itertools.cycle([{**everything, **mean}, mean, everything, {}])
         batches: list[Shape] = [(), (), (1,), (2, 3), (3, 3), (3, 1), (2, 3, 2), (2, 1, 2, 3)]
         for batch, setting in zip(batches, settings, strict=False):
             if len(batch) in self.form.ranks:
-                yield self._shaped(self.drawer(batch, setting), batch)
+                yield self.shaped(self.drawer(batch, setting), batch)
         for reduction, batch in zip(self._reductions(), itertools.cycle([(0,), (2, 0)]), strict=False):
             if self.form.empty and self.form.ranks.stop > 1:
-                yield self._shaped(
+                yield self.shaped(
                     self.drawer(batch, reduction),
                     batch if len(batch) in self.form.ranks else self.form.batch(0),
                 )
@@ -137,7 +137,7 @@ class Plan:
             units = points.wide_units(self.drawer("wide", width=4099 if exact else width), 2)
             yield self._case(units, self.form.batch(2), kinds=FIRST_ORDER, bulk=not exact)
         if "reduction" in self.form.options and self.form.ranks.stop > 1:
-            mean = self._default_reduction()
+            mean = self.default_reduction()
             length = _LONG // (1 if self.form.widest > _WIDTHS[-1] else 16) // self.scope.width(1)
             yield self._repeating(self.drawer("long", mean, width=2), self.form.batch(length))
             if self.form.main.core and 2 in self.form.ranks:
@@ -148,9 +148,9 @@ class Plan:
     def manners(self) -> Iterator[Case]:
         """The same small calls, made in every other way."""
         batch = (3, 4) if 2 in self.form.ranks else self.form.batch(4)
-        settings = [{}, {**self._on(self._toggles, 0), **self._default_reduction()}]
+        settings = [{}, {**self._on(self._toggles, 0), **self.default_reduction()}]
         for setting in settings[: 1 + bool(settings[1])]:
-            case = self._shaped(self.drawer("manners", setting), batch)
+            case = self.shaped(self.drawer("manners", setting), batch)
             for manner in Manner:
                 if manner is Manner.EXPANDED:
                     yield from self._expanded(case)
@@ -171,7 +171,7 @@ class Plan:
             return [{}]
         return [{"reduction": value} for value in self.form.options["reduction"].values]
 
-    def _default_reduction(self) -> Setting:
+    def default_reduction(self) -> Setting:
         return self._reductions()[0]
 
     def _valid(self, drawer: Drawer) -> bool:
@@ -180,7 +180,7 @@ class Plan:
     def _case(self, units: Units, batch: Shape, **fields: Any) -> Case:
         return Case.of(units.take(slice(math.prod(batch))), self.scope.dtype, batch, **fields)
 
-    def _shaped(self, drawer: Drawer, batch: Shape) -> Case:
+    def shaped(self, drawer: Drawer, batch: Shape) -> Case:
         units = drawer.units(max(1, math.prod(batch)))
         try:
             case = self._case(units, batch)
@@ -215,7 +215,7 @@ class Plan:
             names = [each.name for each in drawer.tensors if each.batching is Batching.BROADCAST]
             if names and 2 in self.form.ranks:
                 # A square batch, so that broadcasting along the wrong axis raises nothing and has to be seen.
-                case = self._shaped(drawer, (3, 3))
+                case = self.shaped(drawer, (3, 3))
                 keys = [key for name in names for key in (name, direction(name)) if key in case.arrays]
                 yield case.updated({key: np.asarray(case.arrays[key][cut]) for key in keys})
 
@@ -224,7 +224,7 @@ class Plan:
         for reduction in self._reductions():
             drawer = self.drawer("ignored", {**everything, **reduction})
             if target and drawer.ignores and (isinstance(target.domain, Classes) or not target.core):
-                case = self._shaped(drawer, self.form.batch(3))
+                case = self.shaped(drawer, self.form.batch(3))
                 yield case.updated({"target": np.full_like(case.arrays["target"], drawer.options["ignore_index"])})
 
     def _expanded(self, case: Case) -> Iterator[Case]:

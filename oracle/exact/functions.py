@@ -34,7 +34,11 @@ def sqrt(x: Operand) -> Real:
 
 
 def log1p(x: Operand) -> Real:
-    return log(1 + real(x))
+    """Keeps the relative accuracy of a tiny result, which a negative power of it would need."""
+    at = real(x)
+    plain, positive = log(1 + at), np.asarray(at.value > 0)
+    exact = select(positive, at, 0).map("log1p", lambda g, _: g / (1 + at))
+    return select(positive, exact, plain)
 
 
 def expm1(x: Operand) -> Real:

@@ -101,7 +101,7 @@ class Symptoms(NamedTuple):
 
 
 def magnitudes(units: Units) -> tuple[Array, Array]:
-    """The largest finite size among each unit's data, and the smallest that is a natural variable or a gap to a bound."""
+    """The largest finite size among each unit's data, and the smallest natural variable or gap to a bound."""
     largest, smallest = np.zeros(len(units)), np.full(len(units), np.inf)
     for name, array in units.reals.items():
         tensor = units.form.tensors[name]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from oracle.domains import DISTRIBUTION, LABEL, NON_NEGATIVE, POSITIVE, PROBABILITY, Interval
-from oracle.exact import Real, exp, fsum, log_softmax, sigmoid
+from oracle.exact import Real, exp, fsum, log1p, log_softmax, sigmoid
 from oracle.lazy import jnp
 from oracle.ops import bce_with_logits as binary
 from oracle.ops import stable
@@ -42,7 +42,8 @@ def focal(input: Real, target: Real, alpha: Real | None, gamma: Real) -> Real:
     Without α, a is 1.
     """
     miss = target * sigmoid(-input) + (1 - target) * sigmoid(input)
-    return balance(target, alpha) * miss**gamma * binary.definition(input, target, None)
+    cross_entropy = target * log1p(exp(-input)) + (1 - target) * log1p(exp(input))
+    return balance(target, alpha) * miss**gamma * cross_entropy
 
 
 def balance(target: Any, alpha: Any) -> Any:

@@ -1,5 +1,7 @@
 """softmax and the other functions of a sum of exponentials."""
 
+from dataclasses import replace
+
 from oracle import exact
 from oracle.domains import LOG_PROBABILITY, PROBABILITY
 from oracle.exact import Real, exp, fsum, log
@@ -7,7 +9,7 @@ from oracle.lazy import jnp
 from oracle.ops import stable
 from oracle.ops.backward import aten, of_output
 from oracle.ops.stable import Floats
-from oracle.spec import Form, Op, Option, Tensor, along_dim, bounded
+from oracle.spec import Form, Op, Option, Tensor, along_dim, bounded, selector
 
 LOGITS = Tensor("input", core="C", axes=along_dim, less="max", masked=True)
 DIM = Option("dim", -1, (0, 1), required=True)
@@ -88,7 +90,18 @@ def stable_logaddexp(input: Floats, other: Floats) -> Floats:
 
 
 # Their values may be large, but all that they add to the largest input is at most log C.
-LOGSUMEXP = Op("logsumexp", (Form((LOGITS, DIM), logsumexp, stable_logsumexp, scale=bounded),))
+_LOGSUMEXP = Form((LOGITS, DIM, selector("keepdim", False, default=True)), logsumexp, stable_logsumexp, scale=bounded)
+_KEPT = replace(
+    _LOGSUMEXP,
+    parameters=(LOGITS, DIM, selector("keepdim", True)),
+    definition=lambda input: [logsumexp(input)],
+    stable=lambda input: stable_logsumexp(input)[..., None],
+    output="K",
+    sizes=lambda width: {"K": 1},
+    widest=17,
+    label="keepdim",
+)
+LOGSUMEXP = Op("logsumexp", (_LOGSUMEXP, _KEPT))
 LOGADDEXP = Op(
     "logaddexp",
     (

@@ -1,0 +1,108 @@
+"""The `plot` command."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from oracle.cli import options as flags
+from oracle.errors import OracleError
+
+_FORMATS = ("png", "svg", "pdf")
+
+
+class Kind(StrEnum):
+    ERRORS = "errors"
+    LANDMARK = "landmark"
+    HEATMAP = "heatmap"
+    OVERVIEW = "overview"
+
+
+#: The plot that each flag belongs to.
+_OWNERS = {
+    "range": Kind.ERRORS,
+    "at": Kind.LANDMARK,
+    "span": Kind.LANDMARK,
+    "against": Kind.HEATMAP,
+    "quantity": Kind.HEATMAP,
+    "all": Kind.OVERVIEW,
+}
+
+
+def plot(
+    ops: Annotated[list[str] | None, Argument(metavar="OP", help="A name from `list`, or FILE.py:NAME.")] = None,
+    kind: Annotated[
+        Kind | None,
+        Option("--kind", case_sensitive=False, help="Default: errors, or the plot that a flag below is for."),
+    ] = None,
+    output: Annotated[
+        str | None, Option("--output", "-o", metavar="PATH", help="A .png, .svg or .pdf. Default: OP-KIND.png.")
+    ] = None,
+    backend: flags.Backends = None,
+    impl: flags.Impl = None,
+    framework: flags.Framework = None,
+    dtype: flags.Dtypes = None,
+    device: flags.Device = None,
+    pins: flags.Pins = None,
+    rename: flags.Renames = None,
+    limit: flags.Declared = None,
+    ends: Annotated[str | None, Option("--range", metavar="LOW,HIGH", help="errors: the inputs.")] = None,
+    at: Annotated[float | None, Option("--at", metavar="X", help="landmark: the centre.")] = None,
+    span: Annotated[float | None, Option("--span", metavar="X", help="landmark: how far to each side.")] = None,
+    against: Annotated[
+        str | None, Option("--against", metavar="NAME", help="heatmap: a tensor, a numeric option or dtype.")
+    ] = None,
+    quantity: Annotated[str | None, Option("--quantity", metavar="Q", help="heatmap: value, grad or hess.")] = None,
+    every: Annotated[bool, Option("--all", help="overview: every op that the backends offer.")] = False,
+    workers: flags.Workers = None,
+    timeout: flags.Timeout = 60,
+    memory: flags.Memory = None,
+) -> int:
+    """Draw an op's errors, a landmark, a heat map or an overview."""
+    from oracle import plot as plots
+    from oracle.files import write_atomically
+    from oracle.render.console import printable
+    from oracle.request import listed, resolve_op
+    from oracle.workers import Isolation
+
+    given = (ends and _ends(ends), at, span, against, quantity, every or None)
+    own: dict[str, Any] = {name: value for name, value in zip(_OWNERS, given, strict=True) if value is not None}
+    names = listed(ops)
+    kind = kind or next(map(_OWNERS.__getitem__, own), Kind.OVERVIEW if len(names) > 1 else Kind.ERRORS)
+    if stray := [name for name in own if _OWNERS[name] is not kind]:
+        raise OracleError(f"--{stray[0]} is for the {_OWNERS[stray[0]]} plot, not {kind}; drop it, or change --kind")
+    if not (names or every):
+        raise OracleError("no op to plot; name one, as in `plot bce_with_logits`")
+    with flags.stdout_kept_clear():
+        path = output or f"{'' if kind is Kind.OVERVIEW else resolve_op(names[0]).name + '-'}{kind}.png"
+        if (format := Path(path).suffix.lower().removeprefix(".")) not in _FORMATS:
+            raise OracleError(f"cannot tell a format from {path}; end it with .png, .svg or .pdf")
+        flags.check_writable(path)
+        figure = getattr(plots, kind)(
+            names,
+            impl,
+            backend=backend,
+            dtype=dtype,
+            device=device,
+            set=flags.assignments(pins),
+            framework=framework,
+            rename=flags.renamings(rename),
+            limits=flags.declared_limits(limit),
+            isolation=Isolation(workers, timeout, memory),
+            **own,
+        )
+    write_atomically(path, figure.encoded(format))
+    print(printable(f"Wrote {path}"))
+    return 0
+
+
+def _ends(text: str) -> tuple[float, float]:
+    try:
+        low, high = map(float, text.strip("[]() ").split(","))
+    except ValueError:
+        raise OracleError(f"{text[:60]!r} is not a range; write it like --range=-100,100") from None
+    return low, high
+
+
+COMMANDS = {"plot": plot}

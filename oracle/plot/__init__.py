@@ -1,0 +1,126 @@
+"""Plots of where an implementation goes wrong. Each function returns a Matplotlib figure, outside of pyplot.
+
+`op`, `impl` and the settings `backend`, `dtype`, `set`, `framework`, `rename`, `limits`, `device` and `isolation` are
+those of `oracle.compare`. `impl` may also map names to functions, and a plot has one dtype: float32 by default.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from oracle import api
+from oracle.adapters.user import Implementation
+from oracle.declared import Limits
+from oracle.dtypes import DType
+from oracle.errors import OracleError
+from oracle.loading import import_path_restored
+from oracle.plot.surveys import Absent, Errors, Grid, Heatmap, Landmark, Survey, survey
+from oracle.plot.traces import UNCHECKED, Series
+from oracle.report import Report
+from oracle.request import Job, Names, chosen_backends, listed, plan_jobs
+from oracle.spec import Op, Scalar
+from oracle.workers import Isolation, Pool
+
+if TYPE_CHECKING:
+    from oracle.plot.style import Picture
+
+Function: TypeAlias = Callable[..., Any] | str
+Impl: TypeAlias = Function | Mapping[str, Function] | None
+
+__all__ = ["errors", "heatmap", "landmark", "overview"]
+
+
+def errors(op: Op | str, impl: Impl = None, *, range: Sequence[float] | None = None, **settings: Any) -> "Picture":
+    """The error in ULPs against the input, from -1e6 to 1e6 or over `range`, with the verdicts' bands."""
+    if range is not None and not (len(range) == 2 and all(map(math.isfinite, range)) and range[0] < range[1]):
+        raise OracleError(f"cannot plot the range {range}; give two finite numbers, the lower one first")
+    kind = Errors() if range is None else Errors((range[0], range[1]))
+    title, notes, series = _surveyed(kind, op, impl, **settings)
+    from oracle.plot.curves import draw_errors
+
+    return draw_errors(title, notes, series, kind.smallest)
+
+
+def landmark(
+    op: Op | str, impl: Impl = None, *, at: float | None = None, span: float | None = None, **settings: Any
+) -> "Picture":
+    """The value and two derivatives, exact against observed, within `span` of the op's first landmark or of `at`."""
+    if span is not None and not 0 < span < math.inf:
+        raise OracleError(f"the span cannot be {span}; give a finite number above 0")
+    surveyed = _surveyed(Landmark(at, span), op, impl, **settings)
+    from oracle.plot.curves import draw_landmark
+
+    return draw_landmark(*surveyed)
+
+
+def heatmap(
+    op: Op | str, impl: Impl = None, *, against: str | None = None, quantity: str = "value", **settings: Any
+) -> "Picture":
+    """The error of a quantity over the input and one more argument: a tensor, a numeric option or "dtype"."""
+    title, notes, grids = _surveyed(Heatmap(against, quantity), op, impl, **settings)
+    from oracle.plot.maps import draw_heatmap
+
+    return draw_heatmap(f"{next(iter(grids[0].series.traces))} of {title}", notes, grids)
+
+
+def overview(op: Any = None, impl: Function | None = None, **settings: Any) -> "Picture":
+    """The verdicts of ops against backends: of a report, a sweep or a gate, or else of `compare` on these arguments."""
+    report = getattr(op, "report", op)
+    if not isinstance(report, Report):
+        report = api.compare(op, impl, **settings)
+    if not any(result.points or result.findings for result in report.results):
+        raise OracleError(report.problem)
+    from oracle.plot.maps import draw_overview
+    from oracle.render.views import Overview
+
+    dtypes = ", ".join(dict.fromkeys(result.dtype for result in report.results))
+    return draw_overview(f"The worst verdict in {dtypes}", Overview.of(report))
+
+
+@import_path_restored()
+def _surveyed(
+    kind: Survey, op: Op | str, impl: Impl, *, isolation: Isolation | None = None, **settings: Any
+) -> tuple[str, list[str], list[Any]]:
+    """The title, the notes, and what each backend gave."""
+    tasks = [(kind, job) for job in _jobs(op, impl, **settings)]
+    done = dict(Pool(survey, tasks, isolation) if isolation else enumerate(map(survey, tasks)))
+    answers = [done[index] for index in sorted(done)]
+    found = [each for each in answers if not isinstance(each, Absent)]
+    series = [each.series if isinstance(each, Grid) else each for each in found]
+    notes = [f"{each.backend}: not checked ({each.why})" for each in answers if isinstance(each, Absent)]
+    notes += [f"{each.backend}: {note}" for each in series for note in each.notes]
+    job = tasks[0][1]
+    if not any((trace.ranks != UNCHECKED).any() for each in series for trace in each.traces.values()):
+        why = "; ".join(notes[:2]) or "no call fits the declared limits"
+        raise OracleError(f"nothing of {job.op_name} to plot ({why}); choose another backend, dtype or option")
+    dtype = "" if "dtype" in series[0].labels else f" in {job.dtype}"
+    return f"{job.op_name}{dtype}" + f" at {series[0].held}" * bool(series[0].held), [*_others(series), *notes], found
+
+
+def _others(series: Sequence[Series]) -> Iterator[str]:
+    return (f"{each.backend}: at {each.held or 'the defaults'}" for each in series if each.held != series[0].held)
+
+
+def _jobs(
+    op: Op | str,
+    impl: Impl,
+    *,
+    backend: Names = None,
+    dtype: Names = None,
+    set: Mapping[str, Scalar] | None = None,
+    framework: str | None = None,
+    rename: Mapping[str, str] | None = None,
+    limits: Limits | Mapping[str, Any] | None = None,
+    device: str | None = None,
+) -> list[Job]:
+    if len(listed(op)) != 1 or len(listed(dtype)) > 1:
+        raise OracleError("this plot shows one op in one dtype; name one of each, or plot the overview")
+    named = impl if isinstance(impl, Mapping) else {} if impl is None else {"impl": impl}
+    backends = [] if named else chosen_backends(backend, None, framework, rename, limits)
+    backends += chosen_backends(backend) if named and listed(backend) else []
+    for name, function in named.items():
+        (own,) = chosen_backends(None, function, framework, rename, limits, set)
+        assert isinstance(own, Implementation)
+        backends.append(replace(own, name=str(name)))
+    return plan_jobs(listed(op), backends, listed(dtype) or DType.FLOAT32, device=device, pins=set)

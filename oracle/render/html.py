@@ -1,0 +1,108 @@
+"""One self-contained page. It is drawn from the report alone, and runs no implementation."""
+
+import base64
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from oracle.literals import strict
+from oracle.render.summary import Ending, summary_of
+from oracle.render.templates import asset, templates
+from oracle.render.views import by_op
+from oracle.report import Report
+from oracle.results import Result
+from oracle.sketch import EXPONENTS, CloseUp, Sketch, Sketcher
+from oracle.sweeping.profile import Profile, Sweep
+from oracle.verdict import Verdict
+
+#: Errors are written as whole steps of log2(1 + ULPs), so many to a doubling, and -1 for an infinite one.
+_STEPS = 4
+#: Over more ops than this, the tables of landmarks would be most of the page.
+_MOST_WITH_LANDMARKS = 12
+
+
+def page(ending: Ending) -> str:
+    """Of a report, a sweep or a gate's outcome."""
+    summary = summary_of(ending)
+    report, ops = summary.report, by_op(summary.report)
+    sketches = map(_swept, ending.profiles) if isinstance(ending, Sweep) else (x.sketch for x in report.results)
+    sketch_of = dict(zip(map(id, report.results), sketches, strict=True))
+    data = {
+        "exponents": EXPONENTS,
+        "steps": _STEPS,
+        "ops": [
+            {"name": name, "runs": _verdicts(own), "curves": list(_curves(own.results, sketch_of))}
+            for name, own in ops.items()
+        ],
+    }
+    script = asset("plots.js") + asset("page.js")
+    return (
+        templates()
+        .get_template("page.jinja")
+        .render(
+            summary=summary,
+            ops=ops,
+            with_landmarks=len(ops) <= _MOST_WITH_LANDMARKS,
+            filters={
+                "verdict": list(Verdict),
+                "backend": list(dict.fromkeys(result.backend for result in report.results)),
+                "dtype": list(dict.fromkeys(result.dtype for result in report.results)),
+            },
+            data=strict(data),
+            script=script,
+            digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        )
+    )
+
+
+def _swept(profile: Profile) -> Sketch:
+    """From every binade of the sweep, and not only the points that the judge looked at again."""
+    sketcher = Sketcher()
+    rows = [(x.at[profile.swept[0]], x.max_ulp, x.verdict.rank) for x in profile.binades]
+    positions, ulps, ranks = np.array([row for row in rows if math.isfinite(row[0])], float).reshape(-1, 3).T.copy()
+    sketcher.add(positions, ulps, ranks)
+    return sketcher.sketch()
+
+
+def _verdicts(report: Report) -> list[tuple[str, str, list[Verdict]]]:
+    """Those of each run's results and findings, for the filters."""
+    runs: dict[tuple[str, str], set[Verdict]] = {}
+    for result in report.results:
+        own = runs.setdefault((result.backend, result.dtype), set())
+        own |= {result.verdict, *(finding.verdict for finding in result.findings)}
+    return [(*run, sorted(verdicts)) for run, verdicts in runs.items()]
+
+
+def _curves(results: Sequence[Result], sketch_of: dict[int, Sketch | None]) -> Iterator[dict[str, Any]]:
+    """Of the value, the first gradient and second derivative, and whatever else is wrong."""
+    first: dict[str, str] = {}
+    for result in results:
+        first.setdefault(result.quantity.partition(":")[0], result.quantity)
+    drawn = {first.get(kind) for kind in ("value", "grad", "hess")}
+    drawn |= {result.quantity for result in results if result.verdict is Verdict.WRONG}
+    for result in results:
+        if result.quantity in drawn and (sketch := sketch_of[id(result)]) and max(sketch.ranks) >= 0:
+            yield {
+                "run": (result.backend, result.dtype, result.quantity),
+                "errors": [round(_STEPS * math.log2(1 + x)) if math.isfinite(x) else -1 for x in sketch.ulps],
+                "ranks": _digits(sketch.ranks),
+                "near": sketch.close_up and _near(sketch.close_up),
+            }
+
+
+def _digits(ranks: Sequence[int]) -> str:
+    return "".join(str(rank) if rank >= 0 else " " for rank in ranks)
+
+
+def _near(close_up: CloseUp) -> dict[str, Any]:
+    inputs, exact, observed = (
+        [float(f"{number:.4g}") for number in numbers]
+        for numbers in (close_up.inputs, close_up.exact, close_up.observed)
+    )
+    # Most results agree to these digits, and are written once.
+    differing = {at: seen for at, (seen, right) in enumerate(zip(observed, exact, strict=True)) if seen != right}
+    shown = {"inputs": inputs, "exact": exact, "differing": differing, "ranks": _digits(close_up.ranks)}
+    return {"axis": close_up.axis, "held": close_up.held, **shown}

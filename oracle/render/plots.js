@@ -1,0 +1,151 @@
+"use strict";
+// Plots as SVG. Text goes in as text nodes, never as markup.
+
+const GRADES = ["accurate", "convention", "imprecise", "wrong"];
+const MARKS = [null, "m0-4l4 4l-4 4l-4-4z", "m0-4l4 7h-8z", "m-4-4l8 8m0-8l-8 8"];
+const INKS = ["#0072b2", "#009e73", "#cc79a7", "#56b4e9", "#8c6d31", "#7b3fbf"];
+const DASHES = ["none", "5 3", "7 2 2 2", "2 2"];
+const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [400, 190, 50, 388, 26, 166];
+
+function add(parent, tag, attributes = {}, text = "") {
+  const drawn = tag === "svg" || parent instanceof SVGElement;
+  const element = drawn ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  element.textContent = text;
+  return parent.appendChild(element);
+}
+
+const number = (value) => ({ inf: Infinity, "-inf": -Infinity, nan: NaN })[value] ?? value;
+const scale = (low, high, from, to) => (value) => from + ((value - low) / (high - low || 1)) * (to - from);
+const stroke = (index) => ({ stroke: INKS[index % INKS.length], "stroke-dasharray": DASHES[index % DASHES.length] });
+
+function brief(value, digits = 3) {
+  const size = Math.abs(value), rounded = Number(value.toPrecision(digits));
+  return size && (size < 1e-3 || size >= 1e4) ? rounded.toExponential().replace("+", "") : String(rounded);
+}
+
+// Ticks are [position, label].
+function frame(parent, caption, xTicks, yTicks) {
+  const svg = add(parent, "svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": caption });
+  add(svg, "text", { x: LEFT, y: 14, class: "caption" }, caption);
+  for (const [x, label] of xTicks) {
+    add(svg, "path", { d: `M${x} ${TOP}V${BOTTOM}`, class: "rule" });
+    add(svg, "text", { x, y: BOTTOM + 15, "text-anchor": "middle" }, label);
+  }
+  for (const [y, label] of yTicks) {
+    add(svg, "path", { d: `M${LEFT} ${y}H${RIGHT}`, class: "rule" });
+    add(svg, "text", { x: LEFT - 6, y: y + 3, "text-anchor": "end" }, label);
+  }
+  return svg;
+}
+
+// A null among the points breaks the line.
+function line(svg, points, attributes) {
+  const steps = points.map((point, at) => (!point ? "" : points[at - 1] ? `L${point}` : `M${point}h0`));
+  add(svg, "path", { d: steps.join(""), fill: "none", "stroke-linecap": "round", ...attributes });
+}
+
+function mark(svg, point, rank, hint) {
+  if (MARKS[rank]) add(add(svg, "path", { d: `M${point}${MARKS[rank]}`, class: `mark ${GRADES[rank]}` }), "title", {}, hint);
+}
+
+function ring(svg, [cx, cy], index) {
+  add(svg, "circle", { cx, cy, r: 1.5 + 1.5 * Math.min(index, 3), fill: "none", stroke: stroke(index).stroke });
+}
+
+function drawKey(parent, backends, indexOf) {
+  const entry = (label) => {
+    const span = add(parent, "span", { class: "key" }), svg = add(span, "svg", { viewBox: "0 0 30 14" });
+    span.append(` ${label} `);
+    return svg;
+  };
+  for (const backend of backends) {
+    const svg = entry(backend);
+    line(svg, [[0, 7], [30, 7]], stroke(indexOf(backend)));
+    ring(svg, [15, 7], indexOf(backend));
+  }
+  for (const rank of [1, 2, 3]) mark(entry(GRADES[rank]), [15, 7], rank, GRADES[rank]);
+}
+
+function drawErrors(parent, caption, curves, { exponents, steps }, indexOf) {
+  const zero = exponents.length + 1, x = scale(0, 2 * zero, LEFT, RIGHT);
+  const ulps = (level) => (level < 0 ? Infinity : 2 ** (level / steps) - 1);
+  const largest = Math.max(...curves.flatMap((curve) => curve.errors.map(ulps)));
+  const decades = Math.min(Math.max(2, Math.ceil(Math.log10(1 + largest))), 20);
+  const height = scale(0, decades, BOTTOM, TOP), y = (error) => height(Math.min(Math.log10(1 + error), decades));
+  const xTicks = [[x(zero), "0"]], yTicks = [[BOTTOM, "0"]];
+  for (const exponent of [-8, 0, 7, 40]) {
+    const offset = exponents.indexOf(exponent) + 1.5, size = brief(2 ** exponent, exponent === 7 ? 3 : 1);
+    xTicks.push([x(zero + offset), size], [x(zero - offset), `-${size}`]);
+  }
+  for (let power = decades; power > 0; power -= Math.ceil(decades / 4)) {
+    yTicks.push([y(10 ** power), (power === decades && largest > 10 ** power ? "≥" : "") + brief(10 ** power)]);
+  }
+  const sizes = [0, ...exponents.map((exponent) => 2 ** exponent), Infinity];
+  const inputs = (bin) => {
+    const step = Math.abs(bin - zero), sign = Math.sign(bin - zero);
+    return step ? `${brief(sign * sizes[step - 1])} to ${brief(sign * sizes[step])}` : "0";
+  };
+  const svg = frame(parent, caption, xTicks, yTicks);
+  for (const { run: [backend], errors, ranks } of curves) {
+    const points = errors.map((level, bin) => (ranks[bin] === " " ? null : [x(bin), y(ulps(level))]));
+    line(svg, points, { ...stroke(indexOf(backend)), "stroke-width": 1.5 });
+    points.forEach((point, bin) => {
+      mark(svg, point, ranks[bin], `${backend} at ${inputs(bin)}: about ${brief(ulps(errors[bin]), 2)} ULPs`);
+    });
+  }
+}
+
+function drawCloseUp(parent, caption, curves, indexOf) {
+  const observed = (near) => near.exact.map((exact, at) => number(near.differing[at] ?? exact));
+  const inputs = curves.flatMap(({ near }) => near.inputs);
+  const results = curves.flatMap(({ near }) => [...near.exact.map(number), ...observed(near)]).filter(Number.isFinite);
+  const [left, right] = [Math.min(...inputs), Math.max(...inputs)];
+  let [low, high] = results.length ? [Math.min(...results), Math.max(...results)] : [0, 0];
+  if (low === high) [low, high] = [low - 1, high + 1];
+  const x = scale(left, right, LEFT, RIGHT), height = scale(low, high, BOTTOM, TOP);
+  const y = (value) => (Number.isFinite(value) ? height(value) : value < 0 ? BOTTOM : TOP);
+  const ticks = (from, to, place) => [0, 1, 2, 3, 4].map((n) => from + ((to - from) * n) / 4).map((v) => [place(v), brief(v)]);
+  const svg = frame(parent, caption, ticks(left, right, x), ticks(low, high, y));
+  for (const { near } of curves) {
+    const settled = (exact, at) => Number.isFinite(exact) && GRADES[near.ranks[at]] !== "convention";
+    line(svg, near.exact.map((exact, at) => (settled(exact, at) ? [x(near.inputs[at]), y(exact)] : null)), { class: "exact" });
+  }
+  for (const { run: [backend], near } of curves) {
+    observed(near).forEach((value, at) => {
+      const point = [x(near.inputs[at]), y(value)];
+      ring(svg, point, indexOf(backend));
+      mark(svg, point, near.ranks[at], `${backend} at ${near.inputs[at]}: ${value}, exact ${near.exact[at]}`);
+    });
+  }
+}
+
+function grouped(items, keyOf) {
+  const groups = new Map();
+  for (const item of items) groups.set(keyOf(item), [...(groups.get(keyOf(item)) ?? []), item]);
+  return groups;
+}
+
+function drawPlots(parent, curves, data, indexOf) {
+  parent.replaceChildren();
+  if (!curves.length) return;
+  const section = (title, explanation) => {
+    add(parent, "h3", {}, title);
+    add(parent, "p", { class: "aside" }, explanation);
+    return add(parent, "div", { class: "panels" });
+  };
+  drawKey(add(parent, "p"), new Set(curves.map(({ run }) => run[0])), indexOf);
+  const close = curves.filter(({ near }) => near?.inputs.length);
+  for (const [title, own] of grouped(close, ({ run, near }) => `Along ${near.axis} in ${run[1]}${near.held && `, at ${near.held}`}`)) {
+    const panels = section(title, "The grey line is exact. NaN and infinite results lie on the edge.");
+    for (const [quantity, each] of grouped(own, ({ run }) => run[2])) drawCloseUp(panels, quantity, each, indexOf);
+  }
+  const panels = section(
+    "Error in ULPs against the input",
+    "The worst point in each range of inputs, over all other arguments. Where an op is ill-conditioned, " +
+      "a point can be many ULPs off and still accurate: the marks give the verdicts.",
+  );
+  for (const [caption, own] of grouped(curves, ({ run }) => `${run[2]}, ${run[1]}`)) {
+    drawErrors(panels, caption, own, data, indexOf);
+  }
+}

@@ -1,0 +1,47 @@
+"""What the HTML page and the notebook show of a comparison, a sweep or a gate."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from oracle.gating.outcome import Outcome
+from oracle.render import gate, sweep
+from oracle.render.views import Table, blocks_of
+from oracle.report import Report
+from oracle.sweeping.profile import Sweep
+
+Ending: TypeAlias = Report | Sweep | Outcome
+
+
+@dataclass(frozen=True)
+class Summary:
+    report: Report
+    passed: bool
+    #: The verdict in a word, and what goes with it.
+    word: str
+    sentence: str
+    notes: Sequence[str] = ()
+    #: A gate's changes, and a sweep's histograms and ranges.
+    topics: Sequence[gate.Topic] = ()
+    blocks: Sequence[Table | str] = ()
+
+
+def summary_of(ending: Ending) -> Summary:
+    if isinstance(ending, Outcome):
+        word, sentence = gate.closing(ending)
+        return Summary(ending.report, ending.passed, word, sentence, ending.notes, gate.topics(ending.changes))
+    report = ending.report if isinstance(ending, Sweep) else ending
+    causes, code = report.causes, ending.exit_code
+    failing = sum(cause.finding.fails for cause in causes)
+    points = gate.counted(sum(result.points for result in report.results if result.quantity == "value"), "point")
+    sentence = f"{gate.counted(failing, 'failing cause')} and {len(causes) - failing} not failing, in {points}."
+    notes = [ending.problem] if ending.problem else []
+    notes += [f"Not checked: {name} ({why})." for name, why in report.environment.get("skipped", {}).items()]
+    blocks = _sweep_blocks(ending) if isinstance(ending, Sweep) else ()
+    return Summary(report, code == 0, ("PASSED", "FAILED", "NOT CHECKED")[code], sentence, notes, blocks=blocks)
+
+
+def _sweep_blocks(swept: Sweep) -> list[Table | str]:
+    """Without the findings and the closing line, which are shown as for any report."""
+    results = tuple(replace(result, findings=()) for result in swept.results)
+    return list(blocks_of(sweep.render(replace(swept, report=replace(swept.report, results=results)))))[:-1]

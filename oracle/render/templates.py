@@ -1,0 +1,52 @@
+"""The Jinja environment. Whatever a template prints is escaped, with control characters spelled out."""
+
+from functools import cache
+from importlib.resources import files
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from oracle.dtypes import DType
+from oracle.literals import brief
+from oracle.ranges import Ranges
+from oracle.render import views
+from oracle.render.console import printable
+from oracle.render.report import witness
+
+_MOST_RANGES = 4
+
+
+def _text(value: object) -> object:
+    return value if isinstance(value, Markup) else printable(value)
+
+
+def _in_full(value: object) -> str:
+    return brief(value, DType.FLOAT64)
+
+
+def _spans(ranges: Ranges) -> str:
+    ends = [[brief(float(end), digits=3) for end in pair] for pair in ranges[:_MOST_RANGES]]
+    texts = [low if low == high else f"[{low}, {high}]" for low, high in ends]
+    return ", ".join(texts) + " and further ranges" * (len(ranges) > _MOST_RANGES)
+
+
+@cache
+def asset(name: str) -> Markup:
+    """One of this package's own style sheets or scripts."""
+    return Markup(files("oracle.render").joinpath(name).read_text("utf-8"))
+
+
+@cache
+def templates() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("oracle.render", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_text,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(views=views, witness=witness, asset=asset)
+    environment.filters.update(in_full=_in_full, spans=_spans)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    return environment

@@ -1,0 +1,157 @@
+"""Reports as tables of text, for the HTML page, the notebook and the overview plot."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from rich.console import Group
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from oracle.literals import brief
+from oracle.render.console import STYLES
+from oracle.report import Report, worst
+from oracle.results import Result, Sight
+from oracle.verdict import Verdict
+
+#: So that no verdict rests on its colour.
+SYMBOLS = dict(zip(Verdict, "✓◇△✗–", strict=True))
+_VERDICT_BY_STYLE = {style: verdict for verdict, style in STYLES.items() if verdict is not Verdict.UNCOVERED}
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    verdict: Verdict | None = None
+    note: str = ""
+    #: The place on the page that it leads to.
+    link: str = ""
+
+
+@dataclass(frozen=True)
+class Column:
+    """The page's filters hide it by its backend and its dtype."""
+
+    text: str
+    backend: str = ""
+    dtype: str = ""
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: Sequence[Column]
+    rows: Sequence[Sequence[Cell]]
+
+
+@dataclass(frozen=True)
+class Overview:
+    #: Each backend with "value" and then with "derivs".
+    columns: list[tuple[str, str]]
+    rows: dict[str, list[Verdict]]
+
+    @classmethod
+    def of(cls, report: Report) -> "Overview":
+        backends = dict.fromkeys(result.backend for result in report.results)
+        columns = [(backend, kind) for backend in backends for kind in ("value", "derivs")]
+        rows: dict[str, list[Verdict]] = {}
+        for result in report.results:
+            row = rows.setdefault(result.op, [Verdict.UNCOVERED] * len(columns))
+            at = columns.index((result.backend, "value" if result.quantity == "value" else "derivs"))
+            row[at] = worst([row[at], result.verdict])
+        return cls(columns, rows)
+
+
+def by_op(report: Report) -> dict[str, Report]:
+    parts: dict[str, tuple[list[Result], list[Sight]]] = {result.op: ([], []) for result in report.results}
+    for result in report.results:
+        parts[result.op][0].append(result)
+    for sight in report.sights:
+        parts[sight.op][1].append(sight)
+    return {op: Report(tuple(results), tuple(sights)) for op, (results, sights) in parts.items()}
+
+
+def _runs(results: Iterable[Result]) -> list[Column]:
+    pairs = dict.fromkeys((result.backend, str(result.dtype)) for result in results)
+    return [Column(f"{backend}\n{dtype}", backend, dtype) for backend, dtype in pairs]
+
+
+def _grouped(results: Sequence[Result], by: str) -> Iterator[tuple[str, list[list[Result]]]]:
+    """For each op or quantity, the results of each run."""
+    found: dict[str, dict[tuple[str, str], list[Result]]] = {}
+    for result in results:
+        found.setdefault(getattr(result, by), {}).setdefault((result.backend, result.dtype), []).append(result)
+    runs = _runs(results)
+    return ((name, [row.get((run.backend, run.dtype), []) for run in runs]) for name, row in found.items())
+
+
+def _worst(results: Sequence[Result], note: str = "") -> Cell:
+    verdict = worst(result.verdict for result in results)
+    return Cell(str(verdict), verdict, note)
+
+
+def ops_table(report: Report, *, linked: bool = False) -> Table:
+    """The worst verdict of each op in each run."""
+    rows = [
+        [Cell(op, link=f"op-{at}" * linked), *map(_worst, runs)]
+        for at, (op, runs) in enumerate(_grouped(report.results, "op"))
+    ]
+    return Table([Column("op"), *_runs(report.results)], rows)
+
+
+def quantities_table(report: Report) -> Table:
+    """One op's verdicts, each with its largest error."""
+
+    def cell(results: Sequence[Result]) -> Cell:
+        errors = [result.max_ulp for result in results if result.points]
+        return _worst(results, f"{brief(float(max(errors)), digits=2)} ULP" if errors else "")
+
+    rows = [[Cell(quantity), *map(cell, runs)] for quantity, runs in _grouped(report.results, "quantity")]
+    return Table([Column("quantity"), *_runs(report.results)], rows)
+
+
+def landmarks_table(report: Report) -> Table | None:
+    """One op's results at its landmarks and tails, in float32 if that was run."""
+    if not report.sights:
+        return None
+    dtype = min((sight.dtype for sight in report.sights), key=lambda dtype: dtype != "float32")
+    found = {(x.at, x.quantity, x.backend): x for x in report.sights if x.dtype == dtype}
+    places, quantities, backends = (list(dict.fromkeys(names)) for names in zip(*found, strict=True))
+    columns = [Column(f"{dtype} at")]
+    for quantity in quantities:
+        columns += [Column(f"{quantity}\nexact"), *(Column(backend, backend) for backend in backends)]
+    rows = [
+        [Cell(at), *(cell for q in quantities for cell in _beside([found.get((at, q, each)) for each in backends]))]
+        for at in places
+    ]
+    return Table(columns, rows)
+
+
+def _beside(sights: Sequence[Sight | None]) -> Iterator[Cell]:
+    known = next(filter(None, sights), None)
+    yield Cell("" if known is None else "open" if known.open else brief(known.exact))
+    for sight in sights:
+        marked = sight.verdict if sight and sight.verdict is not Verdict.ACCURATE else None
+        yield Cell(brief(sight.observed) if sight else "", marked)
+
+
+def left_out(report: Report) -> Iterator[str]:
+    """What one op's runs did not check, in a line for each backend and reason."""
+    gaps: dict[tuple[str, str], dict[str, None]] = {}
+    for result in report.results:
+        for what, why in result.uncovered.items():
+            reason = "not offered" if why == f"takes no {what}" else why
+            gaps.setdefault((result.backend, reason), {})[str(result.dtype) if what == "this dtype" else what] = None
+    return (f"{backend}: {', '.join(whats)} ({why})" for (backend, why), whats in gaps.items())
+
+
+def blocks_of(view: Group) -> Iterator[Table | str]:
+    """The tables and lines of a terminal's view, so that it is laid out once for both."""
+    for part in view.renderables:
+        if isinstance(part, RichTable):
+            rows = zip(*(map(_cell, column.cells) for column in part.columns), strict=True)
+            yield Table([Column(str(column.header)) for column in part.columns], list(rows))
+        elif isinstance(part, Text) and part.plain:
+            yield part.plain
+
+
+def _cell(content: object) -> Cell:
+    return Cell(str(content), _VERDICT_BY_STYLE.get(str(content.style)) if isinstance(content, Text) else None)
