@@ -4,7 +4,7 @@ import contextlib
 import json
 import platform
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -27,6 +27,12 @@ def environment(**settings: Any) -> dict[str, Any]:
 
 def to_json(document: Mapping[str, Any]) -> str:
     return json.dumps(strict({"schema": SCHEMA, **document}), indent=1, allow_nan=False) + "\n"
+
+
+def _written(result: Result) -> dict[str, Any]:
+    fields = asdict(replace(result, sketch=None))
+    del fields["sketch"]
+    return fields | {"reason": result.reason}
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
@@ -153,7 +159,7 @@ class Report(Displayed):
             "schema": SCHEMA,
             "environment": dict(self.environment),
             "passed": self.passed,
-            "results": [{**asdict(result), "reason": result.reason} for result in self.results],
+            "results": [_written(result) for result in self.results],
             "landmarks": [vars(sight) for sight in self.sights],
         }
 

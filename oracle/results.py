@@ -7,6 +7,7 @@ from typing import Any
 from oracle.display import Displayed
 from oracle.dtypes import DType
 from oracle.ranges import Ranges
+from oracle.sketch import Sketch
 from oracle.verdict import Verdict
 
 
@@ -63,6 +64,8 @@ class Result:
     #: What was not checked, and why.
     uncovered: Mapping[str, str] = field(default_factory=dict)
     runs_on: str = "cpu"
+    #: For drawing. It is left out of the JSON.
+    sketch: Sketch | None = field(default=None, compare=False, repr=False)
 
     @property
     def reason(self) -> str:

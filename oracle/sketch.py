@@ -11,8 +11,15 @@ EXPONENTS = (-100, -64, -40, -24, -16, -12, -8, -6, -4, -3, -2, -1, 0, 1, 2, 3, 
 #: The bin of 0, which is the middle one.
 ZERO = len(EXPONENTS) + 1
 BINS = 2 * ZERO + 1
-_STEPS = 1 + np.searchsorted(EXPONENTS, np.arange(2048) - 1023, side="right")
-_BIN_BY_SIGN_AND_EXPONENT = np.concatenate([ZERO + _STEPS, ZERO - _STEPS])
+#: One bin more takes the points that have no place on an axis.
+_NOWHERE = BINS
+_STEPS = 1 + np.searchsorted(EXPONENTS, np.arange(2047) - 1023, side="right")
+_BIN_BY_SIGN_AND_EXPONENT = np.concatenate([ZERO + _STEPS, [_NOWHERE], ZERO - _STEPS, [_NOWHERE]])
+
+
+def bins_of(positions: Array) -> Array:
+    exponents = np.ascontiguousarray(positions, float).view(np.int64) >> 52
+    return np.where(positions == 0, ZERO, _BIN_BY_SIGN_AND_EXPONENT[exponents])
 
 
 @dataclass(frozen=True)
@@ -38,14 +45,12 @@ class Sketch:
 
 class Sketcher:
     def __init__(self) -> None:
-        self._ulps, self._ranks = np.zeros(BINS), np.full(BINS, -1, np.int8)
+        self._ulps, self._ranks = np.zeros(BINS + 1), np.full(BINS + 1, -1, np.int8)
         self.close_up: CloseUp | None = None
 
-    def add(self, positions: Array, ulps: Array, ranks: Array) -> None:
-        """Finite positions, as float64."""
-        bins = np.where(positions == 0, ZERO, _BIN_BY_SIGN_AND_EXPONENT[positions.view(np.uint64) >> np.uint64(52)])
+    def add(self, bins: Array, ulps: Array, ranks: Array) -> None:
         np.maximum.at(self._ulps, bins, ulps)
         np.maximum.at(self._ranks, bins, ranks.astype(np.int8))
 
     def sketch(self) -> Sketch:
-        return Sketch(tuple(self._ulps.tolist()), tuple(self._ranks.tolist()), self.close_up)
+        return Sketch(tuple(self._ulps[:BINS].tolist()), tuple(self._ranks[:BINS].tolist()), self.close_up)

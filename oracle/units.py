@@ -57,6 +57,9 @@ def per_unit(array: Array, combine: np.ufunc, initial: Any) -> Array:
     """Reduce (units, *core) to (units,)."""
     if array.ndim == 1:
         return array
+    if array.ndim == 2 and array.shape[1] <= 16:
+        # NumPy reduces many short rows ten times slower than a few long columns.
+        return np.asarray(combine.reduce(np.ascontiguousarray(array.T), initial=initial))
     return np.asarray(combine.reduce(array, axis=tuple(range(1, array.ndim)), initial=initial))
 
 

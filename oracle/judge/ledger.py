@@ -11,9 +11,11 @@ from oracle.judge.examine import Examiner
 from oracle.judge.outcome import Flaw, Outcome
 from oracle.judge.shrink import Shrinker, simplest
 from oracle.judge.signs import Sign
+from oracle.judge.sketching import unit_bins
 from oracle.judge.witness import features, write_up
 from oracle.ranges import inside, ranges_of
 from oracle.results import Finding, Result
+from oracle.sketch import Sketcher
 from oracle.units import per_unit
 from oracle.verdict import CONVENTION, GRADES, Verdict
 
@@ -74,6 +76,7 @@ class _Account:
     unsettled: int = 0
     causes: list[_Cause] = field(default_factory=list)
     uncovered: dict[str, str] = field(default_factory=dict)
+    sketcher: Sketcher = field(default_factory=Sketcher)
 
 
 class Ledger:
@@ -81,6 +84,7 @@ class Ledger:
         self._like = like
         self._accounts: dict[str, _Account] = {}
         self._counted: tuple[Case, tuple[Array, Array]] | None = None
+        self._binned: tuple[Case, Array] | None = None
 
     def account(self, quantity: str) -> _Account:
         return self._accounts.setdefault(quantity, _Account())
@@ -113,7 +117,15 @@ class Ledger:
         account.counts += np.bincount(worst[rows][~unsettled[rows]], minlength=len(GRADES))
         with np.errstate(all="ignore"):
             ulps = numbers.error / outcome.case.dtype.ulp(np.nan_to_num(expected.exact))
-        account.max_ulp = max(account.max_ulp, float(ulps.max(initial=0, where=numbers.grades != CONVENTION)))
+        ulps[numbers.grades == CONVENTION] = 0
+        account.max_ulp = max(account.max_ulp, float(ulps.max(initial=0)))
+        if outcome.by_unit:
+            self._sketch(account.sketcher, outcome.case, ulps, np.where(unsettled, -1, worst))
+
+    def _sketch(self, sketcher: Sketcher, case: Case, ulps: Array, ranks: Array) -> None:
+        if self._binned is None or self._binned[0] is not case:
+            self._binned = case, unit_bins(case.units)
+        sketcher.add(self._binned[1], per_unit(ulps, np.fmax, 0), ranks)
 
     def _distinct(self, case: Case) -> tuple[Array, Array]:
         """The first row of each distinct point, and each row's place among them."""
@@ -170,6 +182,7 @@ class Ledger:
                 counts={str(grade): int(count) for grade, count in zip(GRADES, account.counts, strict=True)},
                 unsettled=account.unsettled,
                 uncovered=account.uncovered,
+                sketch=account.sketcher.sketch(),
             )
 
 

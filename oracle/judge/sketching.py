@@ -10,19 +10,12 @@ from oracle.dtypes import Array
 from oracle.judge.outcome import Outcome
 from oracle.literals import brief
 from oracle.probe import Kind, Probe
-from oracle.sketch import CloseUp, Sketcher
-from oracle.units import per_unit
-from oracle.verdict import CONVENTION
+from oracle.sketch import CloseUp, bins_of
+from oracle.units import Units
 
 
-def sketch_errors(sketcher: Sketcher, outcome: Outcome, rows: Array, ulps: Array, ranks: Array) -> None:
-    """Add the `rows` of an outcome, given the error of each element and the rank of each row."""
-    if outcome.numbers is None or not outcome.by_unit or not len(outcome.case.units):
-        return
-    units = outcome.case.units
-    rows = rows[np.isfinite(units.position[rows]) & ~units.non_finite[rows]]
-    counted = np.where(outcome.numbers.grades[rows] == CONVENTION, 0, ulps[rows])
-    sketcher.add(units.position[rows], per_unit(counted, np.fmax, 0), ranks[rows])
+def unit_bins(units: Units) -> Array:
+    return bins_of(np.where(units.non_finite, np.nan, units.position))
 
 
 def drawn_probes(case: Case) -> list[Probe]:

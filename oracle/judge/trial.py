@@ -7,12 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from oracle.case import Case, Manner
+from oracle.cases.lines import close_up_units
 from oracle.cases.plan import FIRST_ORDER, Plan
 from oracle.dtypes import STANDARD
 from oracle.judge.examine import LONG, SHORT, Examiner
 from oracle.judge.ledger import Ledger
 from oracle.judge.outcome import Flaw, Outcome
 from oracle.judge.signs import Sign
+from oracle.judge.sketching import close_up
 from oracle.judge.tour import sights
 from oracle.judge.witness import arguments, script
 from oracle.observation import Cost, Why
@@ -65,6 +67,8 @@ class Trial:
                 for case in plan.manners()
                 if case.manner.mixed and cost is Cost.JIT and not case.settings - {"reduction"}
             )
+        if lead:
+            self._close_up()
         return seen
 
     def open(self, case: Case | None = None) -> bool:
@@ -176,6 +180,15 @@ class Trial:
             if positions and self._adapter.cost is not Cost.BUILD and case.piece is None and not self._crashed:
                 self._check_positions(replace(case, kinds=FIRST_ORDER))
         return seen
+
+    def _close_up(self) -> None:
+        """A line through the landmarks for reports to draw, unless it would need a compilation of its own."""
+        line = self._plan.packed(close_up_units(self._plan))
+        case = self._padded(line)
+        if case is not line or line.piece or self._adapter.cost is Cost.NOTHING:
+            for probe, outcome in self.judge(case).items():
+                sketcher = self._ledger.account(probe.quantity).sketcher
+                sketcher.close_up = sketcher.close_up or close_up(outcome)
 
     def _check_positions(self, case: Case) -> None:
         short, long = self._examiner.spread_out(case)

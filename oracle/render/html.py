@@ -14,7 +14,7 @@ from oracle.render.templates import asset, templates
 from oracle.render.views import by_op
 from oracle.report import Report
 from oracle.results import Result
-from oracle.sketch import EXPONENTS, CloseUp, Sketch, Sketcher
+from oracle.sketch import EXPONENTS, CloseUp, Sketch, Sketcher, bins_of
 from oracle.sweeping.profile import Profile, Sweep
 from oracle.verdict import Verdict
 
@@ -62,8 +62,8 @@ def _swept(profile: Profile) -> Sketch:
     """From every binade of the sweep, and not only the points that the judge looked at again."""
     sketcher = Sketcher()
     rows = [(x.at[profile.swept[0]], x.max_ulp, x.verdict.rank) for x in profile.binades]
-    positions, ulps, ranks = np.array([row for row in rows if math.isfinite(row[0])], float).reshape(-1, 3).T.copy()
-    sketcher.add(positions, ulps, ranks)
+    positions, ulps, ranks = np.array(rows, float).reshape(-1, 3).T
+    sketcher.add(bins_of(positions), ulps, ranks)
     return sketcher.sketch()
 
 
