@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from oracle.display import Displayed
+from oracle.display import Reported
 from oracle.literals import strict
 from oracle.results import Finding, Result, Sight
 from oracle.verdict import Verdict
@@ -78,7 +78,7 @@ def _severity(member: tuple[Result, Finding]) -> tuple[Any, ...]:
 
 
 @dataclass(frozen=True)
-class Report(Displayed):
+class Report(Reported):
     results: tuple[Result, ...]
     sights: tuple[Sight, ...] = ()
     environment: Mapping[str, Any] = field(default_factory=dict)
@@ -165,18 +165,6 @@ class Report(Displayed):
 
     def to_json(self) -> str:
         return to_json(self.to_dict())
-
-    def to_html(self) -> str:
-        """One self-contained page."""
-        from oracle.render.html import page
-
-        return page(self)
-
-    def to_dataframe(self) -> Any:
-        """A pandas DataFrame with a row per result."""
-        from oracle.render.notebook import dataframe
-
-        return dataframe(self)
 
     def __str__(self) -> str:
         from oracle.render.console import as_text

@@ -34,6 +34,7 @@ def compare(
     limit: flags.Declared = None,
     values_only: flags.ValuesOnly = False,
     json: flags.Json = None,
+    html: flags.Html = None,
     verbose: flags.Verbose = False,
     workers: flags.Workers = None,
     timeout: flags.Timeout = 60,
@@ -46,7 +47,7 @@ def compare(
     from oracle.render.report import render
     from oracle.workers import Isolation
 
-    flags.check_writable(json, kept=[inputs, impl and impl.rpartition(":")[0]])
+    flags.check_writable(json, html, kept=[inputs, impl and impl.rpartition(":")[0]])
     with flags.stdout_kept_clear():
         report = api.compare(
             ops,
@@ -75,6 +76,7 @@ def compare(
     for why, folders in skipped.items():
         names = ", ".join(folders if verbose or len(folders) < 9 else [*folders[:8], f"{len(folders) - 8} more"])
         print(printable(f"Not checked ({why}): {names}"), file=sys.stderr if json == "-" else sys.stdout)
+    flags.write_page(html, report.to_html)
     if json or any(result.points for result in report.results):
         flags.emit(lambda: render(report, verbose=verbose), json, report.to_json)
     if report.exit_code == 2:

@@ -21,6 +21,7 @@ def gate(
     update: Annotated[bool, Option("--update", help="Accept what this run finds, and write the baseline.")] = False,
     baseline: Annotated[str | None, Option("--baseline", metavar="PATH", help="Use this baseline.")] = None,
     json: flags.Json = None,
+    html: flags.Html = None,
     junit: Junit = None,
     markdown: Markdown = None,
     verbose: flags.Verbose = False,
@@ -34,10 +35,11 @@ def gate(
     from oracle.workers import Isolation
 
     loaded = load_config(config)
-    _check_outputs(json, junit, markdown, kept=[loaded.path, baseline or loaded.baseline])
+    _check_outputs(json, junit, markdown, html, kept=[loaded.path, baseline or loaded.baseline])
     flags.check_writable(str(baseline or loaded.baseline) if update else None)
     with flags.stdout_kept_clear():
         outcome = api.gate(loaded, update=update, baseline=baseline, isolation=Isolation(workers, timeout, memory))
+    flags.write_page(html, outcome.to_html)
     return _deliver(outcome, json, junit, markdown, verbose)
 
 
@@ -56,10 +58,12 @@ def diff(
     return _deliver(api.diff(before, after), json, junit, markdown, verbose)
 
 
-def _check_outputs(json: str | None, junit: str | None, markdown: str | None, kept: list[object]) -> None:
+def _check_outputs(
+    json: str | None, junit: str | None, markdown: str | None, *others: str | None, kept: list[object]
+) -> None:
     if "-" in (junit, markdown):
         raise OracleError("only --json writes to standard output; give --junit and --markdown a path")
-    flags.check_writable(json, junit, markdown, kept=kept)
+    flags.check_writable(json, junit, markdown, *others, kept=kept)
 
 
 def _deliver(outcome: "Outcome", json: str | None, junit: str | None, markdown: str | None, verbose: bool) -> int:

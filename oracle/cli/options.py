@@ -16,6 +16,12 @@ def _option(name: str, metavar: str, text: str) -> Any:
     return Option(name, metavar=metavar, help=text, show_default=False)
 
 
+def _page_path(path: str | None) -> str | None:
+    if path == "-":
+        raise OracleError("only --json writes to standard output; give --html a path")
+    return path
+
+
 Backends = Annotated[list[str] | None, _option("--backend", "A,B", "The backends to run; `list` shows them.")]
 Impl = Annotated[str | None, _option("--impl", "FILE.py:FUNC", "Your own function; MODULE:FUNC works too.")]
 Framework = Annotated[str | None, _option("--framework", "NAME", "torch, jax or numpy. Inferred if left out.")]
@@ -31,6 +37,9 @@ Declared = Annotated[
 ]
 ValuesOnly = Annotated[bool, Option("--values-only", help="Check no derivatives.")]
 Json = Annotated[str | None, _option("--json", "PATH|-", "Write JSON there; with -, print nothing else.")]
+Html = Annotated[
+    str | None, Option("--html", metavar="PATH", help="Write a page with plots there.", callback=_page_path)
+]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show everything.")]
 Workers = Annotated[int | None, _option("--workers", "N", "Worker processes. Default: one per core, up to 8.")]
 Timeout = Annotated[float, Option("--timeout", metavar="SECONDS", help="The longest that one call may take.")]
@@ -84,6 +93,13 @@ def check_writable(*paths: str | None, kept: Sequence[object] = ()) -> None:
 def stdout_kept_clear() -> AbstractContextManager[object]:
     """For the time in which users' files are imported here: what they print must not get into the JSON."""
     return redirect_stdout(sys.stderr)
+
+
+def write_page(path: str | None, page: Callable[[], str]) -> None:
+    from oracle.files import write_atomically
+
+    if path:
+        write_atomically(path, page())
 
 
 def emit(view: Callable[[], Any], json: str | None, document: Callable[[], str]) -> None:

@@ -29,6 +29,7 @@ def sweep(
     limit: flags.Declared = None,
     values_only: flags.ValuesOnly = False,
     json: flags.Json = None,
+    html: flags.Html = None,
     verbose: flags.Verbose = False,
     resume: Annotated[
         str | None, Option("--resume", metavar="PATH", help="Keep the progress there, not in the cache.")
@@ -46,7 +47,7 @@ def sweep(
 
     if resume and no_resume:
         raise OracleError("--resume and --no-resume contradict each other; drop one")
-    flags.check_writable(json, resume, kept=[op.rpartition(":")[0], impl and impl.rpartition(":")[0]])
+    flags.check_writable(json, html, resume, kept=[op.rpartition(":")[0], impl and impl.rpartition(":")[0]])
     with flags.stdout_kept_clear():
         swept = api.sweep(
             op,
@@ -66,6 +67,7 @@ def sweep(
             scheduler=scheduler,
             isolation=Isolation(workers, timeout, memory),
         )
+    flags.write_page(html, swept.to_html)
     if json or swept.exit_code != 2 or any(result.points for result in swept.results):
         flags.emit(lambda: render(swept, verbose=verbose), json, swept.to_json)
     if swept.exit_code == 2:

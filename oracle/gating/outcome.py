@@ -5,12 +5,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from oracle.display import Reported
 from oracle.gating.changes import Change
 from oracle.report import SCHEMA, Report, to_json
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Outcome(Reported):
     #: The run that was judged, with each result's backend named as in the baseline.
     report: Report
     #: Those that fail come first.

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any
 
+from oracle.display import Displayed
 from oracle.report import SCHEMA, to_json
 
 
@@ -77,7 +78,7 @@ class Fit:
 
 
 @dataclass(frozen=True)
-class Calibration:
+class Calibration(Displayed):
     results: tuple[Fit, ...]
     environment: Mapping[str, Any] = field(default_factory=dict)
 

@@ -4,8 +4,10 @@ from typing import Any
 
 from oracle.errors import OracleError
 from oracle.evaluation import Evaluation
-from oracle.render import evaluation, op
-from oracle.render.summary import Ending, summary_of
+from oracle.generation.calibration import Calibration
+from oracle.render import calibration, evaluation, op
+from oracle.render.gate import counted
+from oracle.render.summary import WORDS, Ending, summary_of
 from oracle.render.templates import templates
 from oracle.render.views import blocks_of
 from oracle.report import Report
@@ -16,7 +18,7 @@ from oracle.verdict import GRADES
 _COLUMNS = ("op", "backend", "dtype", "quantity", "verdict", "points", "max_ulp")
 
 
-def html_of(record: Ending | Finding | Evaluation | Op) -> str:
+def html_of(record: Ending | Finding | Evaluation | Calibration | Op) -> str:
     """A fragment without scripts, which still reads well where styles are stripped, as on GitHub."""
     if isinstance(record, Finding):
         context: dict[str, Any] = {"finding": record}
@@ -24,6 +26,10 @@ def html_of(record: Ending | Finding | Evaluation | Op) -> str:
         context = {"blocks": list(blocks_of(op.render(record)))}
     elif isinstance(record, Evaluation):
         context = {"blocks": list(blocks_of(evaluation.render(record)))}
+    elif isinstance(record, Calibration):
+        heading = f"{WORDS[record.exit_code]}: {record.problem or counted(len(record.failures), 'failing call')}"
+        # The terminal's closing line tells of flags.
+        context = {"blocks": [heading, *list(blocks_of(calibration.render(record)))[:-1]]}
     else:
         context = {"summary": summary_of(record)}
     return templates().get_template("notebook.jinja").render(context)

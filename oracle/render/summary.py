@@ -11,6 +11,8 @@ from oracle.report import Report
 from oracle.sweeping.profile import Sweep
 
 Ending: TypeAlias = Report | Sweep | Outcome
+#: By exit code.
+WORDS = ("PASSED", "FAILED", "NOT CHECKED")
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ def summary_of(ending: Ending) -> Summary:
     notes = [ending.problem] if ending.problem else []
     notes += [f"Not checked: {name} ({why})." for name, why in report.environment.get("skipped", {}).items()]
     blocks = _sweep_blocks(ending) if isinstance(ending, Sweep) else ()
-    return Summary(report, code == 0, ("PASSED", "FAILED", "NOT CHECKED")[code], sentence, notes, blocks=blocks)
+    return Summary(report, code == 0, WORDS[code], sentence, notes, blocks=blocks)
 
 
 def _sweep_blocks(swept: Sweep) -> list[Table | str]:

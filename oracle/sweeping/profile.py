@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from oracle.display import Reported
 from oracle.report import Report, to_json
 from oracle.results import Finding, Result
 from oracle.verdict import Verdict
@@ -70,7 +71,7 @@ class Profile:
 
 
 @dataclass(frozen=True)
-class Sweep:
+class Sweep(Reported):
     report: Report
     #: One for each of the report's results.
     profiles: tuple[Profile, ...]
