@@ -16,7 +16,10 @@ if TYPE_CHECKING:
     from oracle.declared import limits as limits
     from oracle.errors import OracleError as OracleError
     from oracle.report import Report as Report
+    from oracle.user_ops import LOGITS as LOGITS
     from oracle.user_ops import define as define
+    from oracle.user_ops import relative_to as relative_to
+    from oracle.user_ops import row as row
     from oracle.verdict import Verdict as Verdict
 
 _HOMES = {
@@ -33,7 +36,7 @@ _HOMES = {
     "results": "Finding Result",
     "spec": "Op Option Tensor",
     "sweeping.api": "sweep",
-    "user_ops": "define",
+    "user_ops": "LOGITS define relative_to row",
     "verdict": "Verdict",
     "workers": "Isolation",
 }

@@ -120,7 +120,8 @@ class Report(Reported):
         for result in self.results:
             if result.unsettled:
                 return (
-                    f"{result.op}'s definition has no settled result at {result.unsettled} points; narrow its domains"
+                    f"{result.op}'s definition has no settled result at {result.unsettled} points; narrow its "
+                    "domains, or take out what cancels at any precision: write sigmoid(-x) for 1 - sigmoid(x)"
                 )
         return None
 

@@ -153,6 +153,9 @@ def plan_jobs(
     named = {resolve_op(op): op for op in ops}
     if not named:
         raise OracleError("no op to compare; name one, as in `compare bce_with_logits`, or pass --all")
+    for each in named:
+        if OPS.get(each.name) is not each and not any(resolve_backend(x).offers(each) for x in backends):
+            raise OracleError(f"no library has your op {each.name}; name your function with --impl")
     dtypes = chosen_dtypes(dtype)
     if seed < 0:
         raise OracleError(f"the seed cannot be {seed}; use 0 or more")

@@ -5,7 +5,7 @@ say when the precision is enough, which comparing two precisions cannot: log(sig
 50 and 100 digits.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, Protocol
@@ -18,6 +18,26 @@ from oracle.dtypes import Array
 #: Infinity stands in as 2 to this power: so large that its product with the smallest float64 still overflows,
 #: yet finite, so that 0 * inf is 0 and results at infinite inputs are limits.
 HUGE_EXPONENT = 2200
+#: Beyond this precision, mpmath takes seconds for one special function.
+_MOST_ESTIMATED_BITS = 1280
+
+
+def _polygamma(order: Any, x: Any) -> Any:
+    return x.digamma() if order == 0 else (-1) ** (order + 1) * order.fac() * (order + 1).zeta(x)
+
+
+#: The special functions that FLINT has too, by mpmath's names.
+_NATIVE: dict[str, Callable[..., Any]] = {
+    **{
+        name: getattr(flint.arb, name)
+        for name in ("sin", "cos", "asin", "acos", "atan", "asinh", "acosh", "atanh", "erfinv", "gamma")
+    },
+    "loggamma": flint.arb.lgamma,
+    "psi": _polygamma,
+    "besseli": lambda order, x: x.bessel_i(order),
+    "besselj": lambda order, x: x.bessel_j(order),
+    "besselk": lambda order, x: x.bessel_k(order),
+}
 
 
 def each(function: Callable[..., Any], *arrays: Array) -> Array:
@@ -34,8 +54,11 @@ class Arithmetic(Protocol):
     def function(self, name: str) -> Callable[[Any], Any]:
         """An elementary function, called only inside its domain."""
 
-    def foreign(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Adapt `function(context, *numbers)`, which computes with an mpmath context."""
+    def special(self, name: str, orders: tuple[int, ...]) -> Callable[..., Any]:
+        """Any function of mpmath, differentiated so often by each argument. NaN where it has no real value."""
+
+    def off_zero(self, values: Array) -> Array:
+        """For numbers that cannot be told from 0: positive ones as small as the precision allows, and as vague."""
 
     def settled(self, values: Array, floor: float) -> Array:
         """Which values are known to 80 bits, or to within `floor`."""
@@ -59,23 +82,30 @@ class Balls:
         method: Callable[[Any], Any] = getattr(flint.arb, name)
         return method
 
-    def foreign(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        context = Mpmath(flint.ctx.prec + 32).context
+    def special(self, name: str, orders: tuple[int, ...]) -> Callable[..., Any]:
+        if name in _NATIVE and not any(orders):
+            return _NATIVE[name]
+        bits = flint.ctx.prec
+        if bits > _MOST_ESTIMATED_BITS:
+            return lambda *_: flint.arb("nan")
 
-        def at(balls: list[Any]) -> Any:
-            exact = [context.mpf(tuple(map(int, ball.mid().man_exp()))) for ball in balls]
-            result = function(context, *exact)
-            return flint.arb(result if isinstance(result, context.mpf) else "nan")
+        def at(balls: Iterable[Any], arithmetic: Mpmath) -> Any:
+            exact = [arithmetic.number(tuple(map(int, ball.mid().man_exp()))) for ball in balls]
+            result = arithmetic.special(name, orders)(*exact)
+            return flint.arb(result if arithmetic.context.isfinite(result) else "nan")
 
         def enclose(*balls: Any) -> Any:
             if not all(ball.is_finite() for ball in balls):
                 return flint.arb("nan")
-            # An estimate, not a proof: the change across the arguments' radii, plus one rounding.
-            centre = at(list(balls))
-            moved = centre if all(ball.is_exact() for ball in balls) else at([b.upper() for b in balls])
-            return centre + flint.arb(0, 1) * (2 * abs(moved - centre) + abs(centre) / 2**flint.ctx.prec)
+            # An estimate, not a proof: the change across the arguments' radii and between two precisions.
+            centre = at(balls, Mpmath(bits + 32))
+            moved = at((ball if ball.is_exact() else ball.upper() for ball in balls), Mpmath(bits))
+            return centre + flint.arb(0, 1) * (2 * abs(moved - centre) + abs(centre) / 2**bits)
 
         return enclose
+
+    def off_zero(self, values: Array) -> Array:
+        return each(lambda ball: ball.abs_upper() * flint.arb(1, 0.5), values)
 
     def settled(self, values: Array, floor: float) -> Array:
         good = np.asarray(each(flint.arb.rel_accuracy_bits, values) >= 80)
@@ -110,7 +140,7 @@ class Mpmath:
         return +self.context.pi
 
     def function(self, name: str) -> Callable[[Any], Any]:
-        function: Callable[[Any], Any] = self._erfc if name == "erfc" else getattr(self.context, name)
+        function: Callable[[Any], Any] = {"erfc": self._erfc, "exp": self._exp}.get(name) or getattr(self.context, name)
         return function
 
     def _erfc(self, x: Any) -> Any:
@@ -120,8 +150,32 @@ class Mpmath:
         tail = self.context.gammainc(0.5, x * x) / self.context.sqrt(self.context.pi)
         return tail if x > 0 else 2 - tail
 
-    def foreign(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *numbers: function(self.context, *numbers)
+    def _exp(self, x: Any) -> Any:
+        # exp(-exp(1e30)) would need more bits for its exponent than there is memory.
+        return self.context.exp(max(-(self.huge**2), min(x, self.huge**2)))
+
+    def special(self, name: str, orders: tuple[int, ...]) -> Callable[..., Any]:
+        context, function = self.context, getattr(self.context, name)
+
+        def at(*numbers: Any) -> Any:
+            try:
+                result = self._derivative(function, numbers, orders) if any(orders) else function(*numbers)
+            except (ValueError, ArithmeticError, context.NoConvergence):
+                return context.nan
+            return +result if isinstance(result, context.mpf) else context.nan
+
+        return at
+
+    def _derivative(self, function: Callable[..., Any], numbers: tuple[Any, ...], orders: tuple[int, ...]) -> Any:
+        # A step must neither cross a pole at 0 from a tiny argument nor vanish beside a vast one.
+        spread = max(abs(self.context.mag(x)) if x else 0 for x, n in zip(numbers, orders, strict=True) if n)
+        if spread > _MOST_ESTIMATED_BITS:
+            return self.context.nan
+        with self.context.extraprec(spread):
+            return self.context.diff(function, numbers, orders)
+
+    def off_zero(self, values: Array) -> Array:
+        return values
 
     def settled(self, values: Array, floor: float) -> Array:
         return np.ones(values.shape, bool)

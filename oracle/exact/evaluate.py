@@ -129,7 +129,11 @@ def _results(points: Points, probes: Sequence[Probe]) -> dict[Probe, Array]:
     tensors = {name: given[name] for name in form.tensors if name in given}
     try:
         value = form.apply(form.definition, {**points.constants, **numeric, **tensors})
+        if not isinstance(value, Real | int | float | list | tuple):
+            raise TypeError(f"it must return a number, not {type(value).__name__}")
         value = stack(value) if isinstance(value, list | tuple) else real(value)
+        if len(value.shape) != len(form.output):
+            raise TypeError("it must return a list with returns_row=True, and otherwise one number")
     except Exception as error:
         raise OracleError(f"the op's definition raised {summary(error)}; mend its formula") from error
 

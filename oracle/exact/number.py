@@ -81,8 +81,12 @@ class Real:
                 return self if other else real(1)
             return self * self ** (other - 1)
         power, run = real(other), current.get()
-        whole = np.asarray(power.value.astype(float) % 1 == 0)
-        outside = (self.value < 0) & ~whole
+        whole, negative = np.asarray(power.value.astype(float) % 1 == 0), np.asarray(self.value < 0)
+        if (lost := ~negative & ~self._zeros & ~(self.value > 0) & (power.value >= 0)).any():
+            # No precision resolves the base of (1 - σ(1e30))^γ. Its power is settled only where it is negligible.
+            base = np.where(lost, run.arithmetic.off_zero(self.value), self.value)
+            self = Real(base, ((self, _same),))
+        outside = negative & ~whole
         run.undefined |= anywhere(outside)
         infinite = self.zeros() & (power.value < 0)
         value = np.where(outside | infinite, real(1).value, self.value) ** power.value
@@ -183,9 +187,15 @@ class Real:
     def __bool__(self) -> bool:
         return self != 0
 
+    def __float__(self) -> float:
+        raise TypeError("a float would lose the precision and the derivative; use mpmath's functions, not math's")
+
+    def __index__(self) -> int:
+        raise TypeError("this number is real; annotate an option with `int` to count with it")
+
     def __len__(self) -> int:
         if not self.shape:
-            raise TypeError("this argument is one number; declare a core axis for it to get a row")
+            raise TypeError("this argument is one number; declare it as oracle.row() to get a list")
         return self.shape[0]
 
     def __iter__(self) -> Iterator["Real"]:

@@ -41,7 +41,9 @@ class Numbers:
     @classmethod
     def graded(cls, observed: Array, expected: Expected, case: Case) -> "Numbers":
         with np.errstate(all="ignore"):
-            return cls(observed, expected, grade(observed, expected, case.dtype).astype(np.int8))
+            grades = grade(observed, expected, case.dtype).astype(np.int8)
+        # An unsettled point accuses nobody. The ledger counts it apart from the grades.
+        return cls(observed, expected, np.where(np.isnan(expected.tight), np.int8(CONVENTION), grades))
 
     @cached_property
     def worst(self) -> Array:

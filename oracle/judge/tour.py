@@ -33,4 +33,4 @@ def sights(outcome: Outcome, template: Result) -> Iterator[Sight]:
             # Below the dtype's range, the reference only promises 0.
             exact = 0.0 if abs(exact) < template.dtype.tiny * 2.0**-60 else exact + 0.0
             key = (template.op, template.backend, template.dtype, probe.quantity, at)
-            yield Sight(*key, exact, observed, GRADES[grade], reach > 0, loose if reach else 2 * tight)
+            yield Sight(*key, exact, observed, GRADES[grade], reach > tight, loose if reach else 2 * tight)
