@@ -39,17 +39,18 @@ def plain_unit(plan: Plan) -> Units:
         if isinstance(tensor.domain, Classes) or name in origins or tensor.less == "max":
             chosen[name] = np.zeros_like(array)
         elif isinstance(tensor.domain, Interval):
-            chosen[name] = _plain(tensor, array, turn=len(chosen))
+            chosen[name] = _plain(scope.form, tensor, array, turn=len(chosen))
     return unit.updated(chosen)
 
 
-def _plain(tensor: Tensor, like: Array, turn: int) -> Array:
+def _plain(form: Form, tensor: Tensor, like: Array, turn: int) -> Array:
     domain = tensor.domain
     assert isinstance(domain, Interval)
     if domain.simplex:
         return np.broadcast_to(np.arange(like.shape[-1]) == 0, like.shape).astype(float)
     if domain.hard:
-        return np.full(like.shape, float(domain.hard[0]))
+        # A log-probability counts for nothing against a label of 0.
+        return np.full(like.shape, float(domain.hard[-1 if form.main.masked else 0]))
     # Not 0, nor an end of the domain, nor a row of equal numbers: many ops are trivial there.
     inner = [x for x in (1, -2, 0.25, -0.5, 3) if domain.low < x < domain.high] or [(domain.low + domain.high) / 2]
     return np.resize(np.roll(np.array(inner, float), -turn * bool(tensor.core)), like.shape)

@@ -7,7 +7,6 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import FuncFormatter
 
 from oracle.dtypes import Array
 from oracle.literals import brief
@@ -21,7 +20,11 @@ _MOST_ULPS = 1e20
 _EXACT = {"color": "#999999", "linewidth": 3, "alpha": 0.6}
 #: Up to this many wrong points in a panel get their numbers written out.
 _CAPTIONED = 2
-_TICKS = FuncFormatter(lambda value, _: brief(float(value)))
+
+
+def _tick(value: float, _: object = None) -> str:
+    """Written out, 1e-4 would run into its neighbours."""
+    return f"{value * 1e4:.0f}e-4" if np.isclose(abs(value), 1e-4, atol=0) else brief(float(value))
 
 
 def draw_errors(title: str, notes: Sequence[str], series: Sequence[Series], smallest: float) -> Picture:
@@ -41,7 +44,7 @@ def draw_errors(title: str, notes: Sequence[str], series: Sequence[Series], smal
 
 
 def _line(index: int) -> dict[str, object]:
-    return {"color": INKS[index % len(INKS)], "linestyle": DASHES[index % len(DASHES)], "linewidth": 1.2}
+    return {"color": INKS[index % len(INKS)], "linestyle": DASHES[index % len(DASHES)], "linewidth": 0.9}
 
 
 def _keys_of(series: Sequence[Series]) -> list[Artist]:
@@ -54,12 +57,13 @@ def _symmetric_log(axes: Axes, inputs: Array, smallest: float) -> None:
     decades = np.arange(round(np.log10(smallest)), np.log10(max(np.abs(inputs).max(), smallest)) + 0.01)
     step = max(1, int(np.ceil(len(decades) / 7)))
     sizes = 10.0 ** decades[decades % step == 0]
-    axes.set_xscale("symlog", linthresh=smallest, linscale=step)
-    if len(sizes) > 2:
-        axes.set_xticks([*-sizes, 0, *sizes])
-    else:
-        axes.set_xticks(np.linspace(inputs.min(), inputs.max(), 5))
-    axes.xaxis.set_major_formatter(_TICKS)
+    axes.set_xscale("symlog", linthresh=smallest, linscale=0.8 * step)
+    axes.set_xticks([*-sizes, 0, *sizes])
+    if len(sizes) <= 2:
+        # A narrow range reads better on a linear axis.
+        axes.set_xscale("linear")
+    axes.xaxis.set_major_formatter(_tick)
+    axes.tick_params("x", labelsize=9)
     axes.minorticks_off()
     if inputs.min() < inputs.max():
         axes.set_xlim(inputs.min(), inputs.max())
@@ -70,8 +74,9 @@ def _error_panel(axes: Axes, lines: Sequence[tuple[Array, Trace]]) -> None:
     ceiling = max(100, 10 * min(errors.max(initial=0, where=np.isfinite(errors)), _MOST_ULPS))
     axes.set_yscale("symlog", linthresh=1, linscale=max(0.6, np.log10(ceiling) / 8))
     axes.set_ylim(0, 3 * ceiling)
-    powers = np.arange(0, np.log10(ceiling), np.ceil(np.log10(ceiling) / 5))
-    axes.set_yticks([0, *10**powers], ["0", *map(_TICKS, 10**powers)])
+    axes.minorticks_off()
+    powers = np.arange(0, np.log10(ceiling) + 0.01, np.ceil(np.log10(ceiling) / 5))
+    axes.set_yticks([0, *10**powers], ["0", *map(_tick, 10**powers)])
     inputs, widest = max(lines, key=lambda line: np.isfinite(line[1].tight).sum())
     known = ~np.isnan(widest.tight)
     if not known.any():
@@ -83,11 +88,12 @@ def _error_panel(axes: Axes, lines: Sequence[tuple[Array, Trace]]) -> None:
         heights = np.where((trace.ranks == WRONG) & np.isnan(trace.ulps), ceiling, np.minimum(trace.ulps, ceiling))
         axes.plot(inputs, heights, **_line(at))  # type: ignore[arg-type]
         for verdict in MARKED:
-            chosen = _thinned(trace.ranks == verdict.rank)
-            axes.plot(inputs[chosen], np.nan_to_num(heights[chosen]), clip_on=False, **marker(verdict))
+            # An empty line that is not clipped would break the layout.
+            if (chosen := _thinned(trace.ranks == verdict.rank)).any():
+                axes.plot(inputs[chosen], np.nan_to_num(heights[chosen]), clip_on=False, **marker(verdict))
     if any(((trace.ranks >= IMPRECISE) & ~(trace.ulps <= ceiling)).any() for _, trace in lines):
         kept = axes.get_yticks()[axes.get_yticks() < ceiling / 10 ** (np.log10(ceiling) / 8)]
-        axes.set_yticks([*kept, ceiling], [*map(_TICKS, kept), "off scale"])
+        axes.set_yticks([*kept, ceiling], [*map(_tick, kept), "off scale"])
 
 
 def _thinned(chosen: Array) -> Array:
@@ -104,7 +110,8 @@ def _say_unchecked(axes: Axes, lines: Sequence[tuple[Array, Trace]]) -> None:
 def draw_landmark(title: str, notes: Sequence[str], series: Sequence[Series]) -> Picture:
     quantities = list(series[0].traces)
     figure = picture(max(6, 3.5 * len(quantities)), 3.6, title, notes)
-    for axes, quantity in zip(figure.subplots(1, len(quantities), squeeze=False)[0], quantities, strict=True):
+    panels = figure.subplots(1, len(quantities), sharex=True, squeeze=False)[0]
+    for axes, quantity in zip(panels, quantities, strict=True):
         _result_panel(axes, series, quantity)
         axes.set_title(literal(quantity), fontsize=10)
         axes.set_xlabel(literal(series[0].labels[0]))

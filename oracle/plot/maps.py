@@ -9,14 +9,15 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, SymLogNorm
 from matplotlib.patches import Patch
 
+from oracle.literals import brief
 from oracle.plot.style import FILLS, MARKED, Picture, add_legend, literal, marker, marker_keys, picture
 from oracle.plot.surveys import Grid
 from oracle.plot.traces import UNCHECKED
 from oracle.render.views import SYMBOLS, Overview
 from oracle.verdict import Verdict
 
-#: Larger errors have the darkest colour.
-_MOST_ULPS = 1e8
+#: The darkest colour is that of the largest error, kept between these so that rounding alone stays pale.
+_DARKEST = (1e2, 1e8)
 #: A longer overview goes on in a further block of columns.
 _MOST_ROWS = 32
 
@@ -26,18 +27,23 @@ def draw_heatmap(title: str, notes: Sequence[str], grids: Sequence[Grid]) -> Pic
     figure = picture(10, 0.5 + sum(heights), title, notes)
     panels = figure.subplots(len(grids), squeeze=False, height_ratios=heights)[:, 0]
     colours = ListedColormap(colormaps["Blues"](np.linspace(0, 0.85, 128))).with_extremes(bad="#cccccc")
-    norm, seen = SymLogNorm(1, vmin=0, vmax=_MOST_ULPS), set[int]()
+    errors = np.concatenate([trace.ulps for grid in grids for trace in grid.series.traces.values()])
+    top = float(np.clip(errors.max(initial=0, where=np.isfinite(errors)), *_DARKEST))
+    norm, seen = SymLogNorm(1, vmin=0, vmax=top), set[int]()
     for axes, grid in zip(panels, grids, strict=True):
         (trace,) = grid.series.traces.values()
         ranks = trace.ranks.reshape(len(grid.rows), -1)
-        errors = np.where(np.isnan(trace.ulps), _MOST_ULPS * (trace.ranks == Verdict.WRONG.rank), trace.ulps)
-        cells = np.ma.masked_where(ranks == UNCHECKED, np.minimum(errors, _MOST_ULPS).reshape(ranks.shape))
+        errors = np.where(np.isnan(trace.ulps), top * (trace.ranks == Verdict.WRONG.rank), trace.ulps)
+        cells = np.ma.masked_where(ranks == UNCHECKED, np.minimum(errors, top).reshape(ranks.shape))
         image = axes.imshow(cells, colours, norm, aspect="auto", origin="lower", interpolation="nearest")
         for verdict in MARKED:
             axes.plot(*np.nonzero(ranks == verdict.rank)[::-1], **marker(verdict))
         _label(axes, grid)
         seen |= set(trace.ranks.tolist())
-    figure.colorbar(image, ax=panels.tolist(), label="error in ULPs", extend="max", aspect=8 * sum(heights), pad=0.01)
+    bar = figure.colorbar(image, ax=[*panels], label="error in ULPs", extend="max", aspect=8 * sum(heights), pad=0.01)
+    ticks = [0, *(10**power for power in range(int(math.log10(top)), -1, -2))]
+    bar.set_ticks(ticks, labels=[brief(float(tick)) for tick in ticks])
+    bar.minorticks_off()
     gaps = [Patch(facecolor="#cccccc", label="not checked")] * (UNCHECKED in seen)
     add_legend(figure, [*marker_keys(verdict for verdict in MARKED if verdict.rank in seen), *gaps])
     return figure
@@ -55,7 +61,7 @@ def draw_overview(title: str, overview: Overview) -> Picture:
     ops, blocks = list(overview.rows), math.ceil(len(overview.rows) / _MOST_ROWS)
     length = math.ceil(len(ops) / blocks)
     width = blocks * (0.6 + 0.075 * max(map(len, ops)) + 0.55 * len(overview.columns))
-    figure = picture(max(width, 6.5), 1.3 + 0.24 * length, title)
+    figure = picture(max(width, 7), 1.3 + 0.24 * length, title)
     for block, axes in enumerate(figure.subplots(1, blocks, squeeze=False)[0]):
         own = ops[block * length :][:length]
         for row, op in enumerate(own):

@@ -44,7 +44,9 @@ class Errors:
         domain = main_domain(tracer.form)
         sizes = np.geomspace(self.smallest, min(max(abs(low), abs(high)), job.dtype.max), _SPREAD)
         ends = [end + sign * sizes[::4] for end in (domain.low, domain.high) if end for sign in (1, -1)]
-        inputs = np.concatenate([sizes, -sizes, *ends, landmarks_of(tracer.unit)])
+        # The linear part of the axis needs points too, or a fault at 0 alone would look as wide as that part.
+        middle = self.smallest * np.arange(-_BESIDE, _BESIDE + 1) / _BESIDE
+        inputs = np.concatenate([sizes, -sizes, middle, *ends, landmarks_of(tracer.unit)])
         inputs = _valid(domain, job.dtype, inputs[(inputs >= low) & (inputs <= high)])
         return tracer.trace({tracer.axis: inputs}, tracer.probes)
 
@@ -59,7 +61,7 @@ class Landmark:
         tracer = Tracer(job)
         domain, marks = main_domain(tracer.form), landmarks_of(tracer.unit)
         at = self.at if self.at is not None else next(iter(marks), domain.low if domain.low > 0 else domain.high)
-        span = self.span or min(2, domain.high - domain.low)
+        span = self.span or min(2, (domain.high - domain.low) / 2)
         inputs = [*(at + span * np.arange(-_BESIDE, _BESIDE + 1) / _BESIDE), *(x for x in marks if abs(x - at) < span)]
         return tracer.trace({tracer.axis: _valid(domain, job.dtype, inputs)}, tracer.probes)
 

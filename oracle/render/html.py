@@ -77,12 +77,14 @@ def _verdicts(report: Report) -> list[tuple[str, str, list[Verdict]]]:
 
 
 def _curves(results: Sequence[Result], sketch_of: dict[int, Sketch | None]) -> Iterator[dict[str, Any]]:
-    """Of the value, the first gradient and second derivative, and whatever else is wrong."""
+    """Of the value, the first gradient and second derivative, and whatever is wrong where those are not."""
     first: dict[str, str] = {}
     for result in results:
         first.setdefault(result.quantity.partition(":")[0], result.quantity)
     drawn = {first.get(kind) for kind in ("value", "grad", "hess")}
-    drawn |= {result.quantity for result in results if result.verdict is Verdict.WRONG}
+    wrong = [result for result in results if result.verdict is Verdict.WRONG]
+    told = {(result.backend, result.dtype) for result in wrong if result.quantity in drawn}
+    drawn |= {result.quantity for result in wrong if (result.backend, result.dtype) not in told}
     for result in results:
         if result.quantity in drawn and (sketch := sketch_of[id(result)]) and max(sketch.ranks) >= 0:
             yield {

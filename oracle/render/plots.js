@@ -24,6 +24,12 @@ function brief(value, digits = 3) {
   return size && (size < 1e-3 || size >= 1e4) ? rounded.toExponential().replace("+", "") : String(rounded);
 }
 
+function roundNumbers(low, high) {
+  const rough = (high - low) / 5, power = 10 ** Math.floor(Math.log10(rough));
+  const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
+  return [0, 1, 2, 3, 4, 5].map((n) => (Math.ceil(low / step) + n) * step).filter((value) => value <= high);
+}
+
 // Ticks are [position, label].
 function frame(parent, caption, xTicks, yTicks) {
   const svg = add(parent, "svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": caption });
@@ -103,9 +109,10 @@ function drawCloseUp(parent, caption, curves, indexOf) {
   const [left, right] = [Math.min(...inputs), Math.max(...inputs)];
   let [low, high] = results.length ? [Math.min(...results), Math.max(...results)] : [0, 0];
   if (low === high) [low, high] = [low - 1, high + 1];
+  [low, high] = [low - (high - low) / 16, high + (high - low) / 16];
   const x = scale(left, right, LEFT, RIGHT), height = scale(low, high, BOTTOM, TOP);
   const y = (value) => (Number.isFinite(value) ? height(value) : value < 0 ? BOTTOM : TOP);
-  const ticks = (from, to, place) => [0, 1, 2, 3, 4].map((n) => from + ((to - from) * n) / 4).map((v) => [place(v), brief(v)]);
+  const ticks = (from, to, place) => roundNumbers(from, to).map((value) => [place(value), brief(value, 6)]);
   const svg = frame(parent, caption, ticks(left, right, x), ticks(low, high, y));
   for (const { near } of curves) {
     const settled = (exact, at) => Number.isFinite(exact) && GRADES[near.ranks[at]] !== "convention";
@@ -132,20 +139,22 @@ function drawPlots(parent, curves, data, indexOf) {
   const section = (title, explanation) => {
     add(parent, "h3", {}, title);
     add(parent, "p", { class: "aside" }, explanation);
-    return add(parent, "div", { class: "panels" });
   };
+  const panels = () => add(parent, "div", { class: "panels" });
   drawKey(add(parent, "p"), new Set(curves.map(({ run }) => run[0])), indexOf);
   const close = curves.filter(({ near }) => near?.inputs.length);
   for (const [title, own] of grouped(close, ({ run, near }) => `Along ${near.axis} in ${run[1]}${near.held && `, at ${near.held}`}`)) {
-    const panels = section(title, "The grey line is exact. NaN and infinite results lie on the edge.");
-    for (const [quantity, each] of grouped(own, ({ run }) => run[2])) drawCloseUp(panels, quantity, each, indexOf);
+    section(title, "The grey line is exact. NaN and infinite results lie on the edge.");
+    const row = panels();
+    for (const [quantity, each] of grouped(own, ({ run }) => run[2])) drawCloseUp(row, quantity, each, indexOf);
   }
-  const panels = section(
+  section(
     "Error in ULPs against the input",
-    "The worst point in each range of inputs, over all other arguments. Where an op is ill-conditioned, " +
-      "a point can be many ULPs off and still accurate: the marks give the verdicts.",
+    "The worst point in each range of inputs, over all other arguments. Points without a mark are accurate. " +
+      "A row of logits is measured from its maximum, and a regression's input from its target.",
   );
-  for (const [caption, own] of grouped(curves, ({ run }) => `${run[2]}, ${run[1]}`)) {
-    drawErrors(panels, caption, own, data, indexOf);
+  for (const [dtype, own] of grouped(curves, ({ run }) => run[1])) {
+    const row = panels();
+    for (const [quantity, each] of grouped(own, ({ run }) => run[2])) drawErrors(row, `${quantity}, ${dtype}`, each, data, indexOf);
   }
 }

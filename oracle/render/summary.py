@@ -36,7 +36,9 @@ def summary_of(ending: Ending) -> Summary:
     causes, code = report.causes, ending.exit_code
     failing = sum(cause.finding.fails for cause in causes)
     points = gate.counted(sum(result.points for result in report.results if result.quantity == "value"), "point")
-    sentence = f"{gate.counted(failing, 'failing cause')} and {len(causes) - failing} not failing, in {points}."
+    counts = {"failing cause": failing, "tolerated cause": len(causes) - failing}
+    found = " and ".join(gate.counted(count, noun) for noun, count in counts.items() if count) or "No findings"
+    sentence = f"{found} in {points}."
     notes = [ending.problem] if ending.problem else []
     notes += [f"Not checked: {name} ({why})." for name, why in report.environment.get("skipped", {}).items()]
     blocks = _sweep_blocks(ending) if isinstance(ending, Sweep) else ()

@@ -1,5 +1,6 @@
 """The Jinja environment. Whatever a template prints is escaped, with control characters spelled out."""
 
+import itertools
 from functools import cache
 from importlib.resources import files
 
@@ -25,9 +26,12 @@ def _in_full(value: object) -> str:
 
 
 def _spans(ranges: Ranges) -> str:
-    ends = [[brief(float(end), digits=3) for end in pair] for pair in ranges[:_MOST_RANGES]]
-    texts = [low if low == high else f"[{low}, {high}]" for low, high in ends]
-    return ", ".join(texts) + " and further ranges" * (len(ranges) > _MOST_RANGES)
+    """Many ranges are shown as one for each sign."""
+    signs = [[*group] for _, group in itertools.groupby(ranges, lambda pair: pair[0] < 0)]
+    many = len(ranges) > _MOST_RANGES
+    shown = [(group[0][0], group[-1][1]) for group in signs] if many else ranges
+    ends = [[brief(float(end), digits=3) for end in pair] for pair in shown]
+    return "some of " * many + ", ".join(low if low == high else f"[{low}, {high}]" for low, high in ends)
 
 
 @cache

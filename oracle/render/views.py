@@ -102,7 +102,7 @@ def quantities_table(report: Report) -> Table:
 
     def cell(results: Sequence[Result]) -> Cell:
         errors = [result.max_ulp for result in results if result.points]
-        return _worst(results, f"{brief(float(max(errors)), digits=2)} ULP" if errors else "")
+        return _worst(results, f"{brief(float(max(errors)), digits=3)} ULPs" if errors else "")
 
     rows = [[Cell(quantity), *map(cell, runs)] for quantity, runs in _grouped(report.results, "quantity")]
     return Table([Column("quantity"), *_runs(report.results)], rows)
@@ -134,13 +134,15 @@ def _beside(sights: Sequence[Sight | None]) -> Iterator[Cell]:
 
 
 def left_out(report: Report) -> Iterator[str]:
-    """What one op's runs did not check, in a line for each backend and reason."""
+    """What one op's runs did not check, in a line for each backend."""
     gaps: dict[tuple[str, str], dict[str, None]] = {}
     for result in report.results:
         for what, why in result.uncovered.items():
             reason = "not offered" if why == f"takes no {what}" else why
             gaps.setdefault((result.backend, reason), {})[str(result.dtype) if what == "this dtype" else what] = None
-    return (f"{backend}: {', '.join(whats)} ({why})" for (backend, why), whats in gaps.items())
+    for backend in dict.fromkeys(backend for backend, _ in gaps):
+        own = (f"{', '.join(whats)} ({why})" for (name, why), whats in gaps.items() if name == backend)
+        yield f"Not checked on {backend}: {'; '.join(own)}."
 
 
 def blocks_of(view: Group) -> Iterator[Table | str]:
