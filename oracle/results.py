@@ -42,6 +42,8 @@ class Finding(Displayed):
     #: The `--like` backend has it too.
     shared: bool = False
     fails: bool = False
+    #: That of its result, so that it can be shown alone.
+    quantity: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)

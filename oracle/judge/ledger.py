@@ -169,7 +169,10 @@ class Ledger:
 
     def results(self, template: Result, strict: bool) -> Iterator[Result]:
         for quantity, account in self._accounts.items():
-            findings = [replace(cause.written(), fails=_fails(cause.flaw, strict)) for cause in account.causes]
+            findings = [
+                replace(cause.written(), fails=_fails(cause.flaw, strict), quantity=quantity)
+                for cause in account.causes
+            ]
             findings.sort(key=lambda finding: (-finding.verdict.rank, finding.extreme))
             present = [GRADES[rank] for rank in np.flatnonzero(account.counts)] + [each.verdict for each in findings]
             yield replace(

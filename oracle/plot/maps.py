@@ -17,7 +17,7 @@ from oracle.render.views import SYMBOLS, Overview
 from oracle.verdict import Verdict
 
 #: The darkest colour is that of the largest error, kept between these so that rounding alone stays pale.
-_DARKEST = (1e2, 1e8)
+_DARKEST = (1e4, 1e8)
 #: A longer overview goes on in a further block of columns.
 _MOST_ROWS = 32
 

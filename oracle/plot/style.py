@@ -68,5 +68,5 @@ def picture(width: float, height: float, title: str, notes: Sequence[str] = ()) 
 def add_legend(figure: Figure, keys: Sequence[Artist]) -> None:
     if keys:
         labels = [literal(key.get_label()) for key in keys]
-        columns = min(len(keys), int(figure.get_figwidth() / 1.25))
+        columns = min(len(keys), int(figure.get_figwidth() / 1.12))
         figure.legend(keys, labels, loc="outside lower center", ncols=columns, frameon=False, fontsize=9)

@@ -83,9 +83,9 @@ def _grouped(results: Sequence[Result], by: str) -> Iterator[tuple[str, list[lis
     return ((name, [row.get((run.backend, run.dtype), []) for run in runs]) for name, row in found.items())
 
 
-def _worst(results: Sequence[Result], note: str = "") -> Cell:
+def _worst(results: Sequence[Result]) -> Cell:
     verdict = worst(result.verdict for result in results)
-    return Cell(str(verdict), verdict, note)
+    return Cell(str(verdict), verdict)
 
 
 def ops_table(report: Report, *, linked: bool = False) -> Table:
@@ -98,14 +98,19 @@ def ops_table(report: Report, *, linked: bool = False) -> Table:
 
 
 def quantities_table(report: Report) -> Table:
-    """One op's verdicts, each with its largest error."""
-
-    def cell(results: Sequence[Result]) -> Cell:
-        errors = [result.max_ulp for result in results if result.points]
-        return _worst(results, f"{brief(float(max(errors)), digits=3)} ULPs" if errors else "")
-
-    rows = [[Cell(quantity), *map(cell, runs)] for quantity, runs in _grouped(report.results, "quantity")]
+    """One op's verdicts, each with how many points have it, and the largest error of the value."""
+    groups = dict(_grouped(report.results, "quantity"))
+    rows = [[Cell(quantity), *map(_counted, runs)] for quantity, runs in groups.items()]
+    errors = [[brief(float(x.max_ulp), digits=3) for x in run if x.points] for run in groups.get("value", ())]
+    if any(errors):
+        rows.append([Cell("value's worst ULPs"), *(Cell(", ".join(each)) for each in errors)])
     return Table([Column("quantity"), *_runs(report.results)], rows)
+
+
+def _counted(results: Sequence[Result]) -> Cell:
+    verdict = worst(result.verdict for result in results)
+    count, points = sum(x.counts.get(verdict, 0) for x in results), sum(x.points for x in results)
+    return Cell(str(verdict), verdict, f"{count:,} of {points:,}" if count else "")
 
 
 def landmarks_table(report: Report) -> Table | None:
