@@ -1,7 +1,8 @@
 """JAX arrays and transformations, under jit or op by op."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import jax
@@ -17,6 +18,24 @@ from oracle.probe import VALUE, Kind, Probe
 from oracle.units import COTANGENT, direction
 
 Call: TypeAlias = Callable[..., Any]
+
+#: The same XLA program, whose machine code is built in a sixth of the time. Its last bits may differ.
+_DRAFT = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
+
+
+@cache
+def _draft_options() -> dict[str, Any]:
+    """As far as this XLA has them."""
+    nothing, known = jax.jit(lambda: None).lower(), {}
+    for name, value in _DRAFT.items():
+        with suppress(jax.errors.JaxRuntimeError):
+            nothing.compile({name: value})
+            known[name] = value
+    return known
 
 
 def vmapped(call: Call) -> Call:
@@ -52,6 +71,7 @@ class JaxAdapter(FrameworkAdapter):
         except RuntimeError:
             raise OracleError('JAX finds no CUDA GPU; use --device cpu, or pip install "jax[cuda13]"') from None
         self._programs: dict[object, Call] = {}
+        self.drafts = self.jit and self.device == "cpu"
 
     def observe(self, case: Case, probes: Sequence[Probe]) -> Observation:
         # A value that failed or has the wrong shape fails its derivatives too, so it is looked at only then.
@@ -62,7 +82,7 @@ class JaxAdapter(FrameworkAdapter):
             except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
                 if self.jit:
                     # It branches on its values in Python, which only works op by op.
-                    self.jit, self._programs = False, {}
+                    self.jit, self.drafts, self._programs = False, False, {}
                     return self.observe(case, probes)
             except (Exception, SystemExit):
                 pass
@@ -76,16 +96,13 @@ class JaxAdapter(FrameworkAdapter):
             return Observation(results)
 
     def _run(self, case: Case, probes: tuple[Probe, ...], arrays: dict[str, Any]) -> Any:
-        key = (
-            case.manner,
-            tuple(case.options.items()),
-            tuple((k, x.ndim) for k, x in arrays.items()),
-            probes,
-        )
+        draft = case.draft and self.drafts
+        key = (case.manner, tuple(case.options.items()), tuple((k, x.ndim) for k, x in arrays.items()), probes, draft)
         if key not in self._programs:
             call = self.callee_for(case).bound(case)
             program = partial(_measure, vmapped(call) if case.manner is Manner.VMAP else call, case, probes)
-            self._programs[key] = jax.jit(program) if self.jit else program
+            options = _draft_options() if draft else None
+            self._programs[key] = jax.jit(program, compiler_options=options) if self.jit else program
         return self._programs[key](arrays if self.jit else {key: jnp.asarray(x) for key, x in arrays.items()})
 
     def snippet(self, case: Case, probe: Probe) -> tuple[str, str]:

@@ -97,7 +97,7 @@ class Tracker:
             return self._as_it_is()
         flagged = [rows for flaw, rows in self._best.flaws() if flaw.resembles(self._flaw)]
         row = int(flagged[0][0]) if flagged and len(flagged[0]) else 0
-        witness = Shrinker(self._examiner, self._best, self._flaw, row).shrink()
+        witness = Shrinker(self._examiner, self._best, self._flaw, [row]).shrink()
         return write_up(self._examiner, witness, self._flaw, self._like) if witness else None
 
     def shows(self, candidate: Case) -> bool:
@@ -141,7 +141,7 @@ class Tracker:
         """Each crash costs a process, so it is left to the shrinker's own walk."""
         case = self._origin.case
         flat = replace(self._origin, case=case.with_units(case.units))
-        witness = Shrinker(self._examiner, flat, self._flaw, 0).shrink() or flat
+        witness = Shrinker(self._examiner, flat, self._flaw, [0]).shrink() or flat
         same = np.ones(len(case.units), bool)
         for name, array in witness.case.units.tensors.items():
             whole = case.units.tensors[name]

@@ -52,6 +52,8 @@ class Case:
     kinds: tuple[Kind, ...] = tuple(Kind)
     #: Too large for exact arithmetic: the JAX reference screens it first.
     bulk: bool = False
+    #: A backend may skip optimising its machine code. Whatever such a call shows has to show in an ordinary one too.
+    draft: bool = False
     #: The backend is called on this many units at a time, and the results are joined.
     piece: int | None = None
     #: Only this probe is wanted, beside those that its expectation rests on.
@@ -146,7 +148,7 @@ class Case:
 
     def with_units(self, units: Units, batch: Shape | None = None) -> "Case":
         """The same kind of call on other units."""
-        return Case.of(units, self.dtype, batch, manner=self.manner, kinds=self.kinds)
+        return Case.of(units, self.dtype, batch, manner=self.manner, kinds=self.kinds, draft=self.draft)
 
     def pieces(self) -> list["Case"]:
         step, ones = self.piece or len(self.units), (1,) * (len(self.batch) - 1)

@@ -89,6 +89,8 @@ class Adapter(ABC):
     runs_on = "cpu"
     #: False if it has values only, by its nature.
     differentiates = True
+    #: Whether a `draft` case is any cheaper.
+    drafts = False
 
     @abstractmethod
     def supports(self, case: Case) -> bool:

@@ -50,7 +50,8 @@ class Scope:
     def reduced(self, reduction: str) -> dict[str, Scalar]:
         """The option that asks for a reduction, in the op's own spelling."""
         values = self.form.options["reduction"].values if "reduction" in self.form.options else ()
-        return {"reduction": each for each in values if self.form.reduction({"reduction": each}) == reduction}
+        spelled = [{"reduction": each} for each in values]
+        return next((each for each in spelled if self.form.reduction(each) == reduction), {})
 
     def width(self, wanted: int) -> int:
         return -(-wanted // self.limits.multiple) * self.limits.multiple if self.form.main.core else 1

@@ -9,7 +9,7 @@ from oracle.case import Case
 from oracle.dtypes import Array
 from oracle.judge.examine import Examiner
 from oracle.judge.outcome import Flaw, Outcome
-from oracle.judge.shrink import Shrinker, simplest
+from oracle.judge.shrink import Shrinker, telling
 from oracle.judge.signs import Sign
 from oracle.judge.sketching import unit_bins
 from oracle.judge.witness import features, write_up
@@ -83,6 +83,7 @@ class Ledger:
     def __init__(self, like: str = "") -> None:
         self._like = like
         self._accounts: dict[str, _Account] = {}
+        self._witnesses: list[tuple[Flaw, Case]] = []
         self._counted: tuple[Case, tuple[Array, Array]] | None = None
         self._binned: tuple[Case, Array] | None = None
 
@@ -151,9 +152,11 @@ class Ledger:
         if related and len(account.causes) >= _MOST_CAUSES:
             related[0].add(positions, excess)
             return True
-        row = simplest(outcome, flaw, rows) if outcome.numbers else 0
-        if (witness := Shrinker(examiner, outcome, flaw, row).shrink()) is None:
+        shrinker = Shrinker(examiner, outcome, flaw, telling(outcome, flaw, rows))
+        if (witness := shrinker.shrink(self._known(outcome.case, flaw, positions))) is None:
             return False
+        if len(witness.case.units) == 1 and witness.numbers:
+            self._witnesses.append((flaw, witness.case))
         if not outcome.by_unit and len(witness.case.units) == 1:
             seen = (each for each, _ in witness.flaws() if each.resembles(flaw) and not each.sign.at_landmark)
             flaw = next(seen, flaw)
@@ -166,6 +169,17 @@ class Ledger:
             account.causes.append(cause := _Cause(flaw, finding, outcome.case.form.label))
         cause.add(positions, excess)
         return True
+
+    def _known(self, case: Case, flaw: Flaw, positions: Array) -> list[Case]:
+        """Earlier witnesses of such a flaw, from among the same inputs and options."""
+        # A witness's numbers are rounded to simple ones, which may lie a little outside.
+        ranges, allowed = ranges_of(np.concatenate([positions / 2, positions, positions * 2])), features(case)
+        alike = [
+            witness
+            for seen, witness in self._witnesses
+            if seen == flaw and witness.form is case.form and features(witness) - {"reduction"} <= allowed
+        ]
+        return [witness for witness in alike if inside(witness.units.position, ranges).all()][-2:]
 
     def results(self, template: Result, strict: bool) -> Iterator[Result]:
         for quantity, account in self._accounts.items():

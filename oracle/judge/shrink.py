@@ -1,7 +1,7 @@
 """Shrink a failing call to the fewest elements, the default options and the simplest numbers that still fail."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -39,10 +39,11 @@ def complexity(values: Array) -> Array:
     return np.where(np.isfinite(score), score, np.where(values == 0, 0.1 * np.signbit(values), 2))
 
 
-def simplest(outcome: Outcome, flaw: Flaw, rows: Array) -> int:
-    """The row that makes the most telling witness: a gross failure, on simple numbers."""
-    if not outcome.by_unit or not len(rows):
-        return 0
+def telling(outcome: Outcome, flaw: Flaw, rows: Array) -> list[int]:
+    """The row that makes the best witness: a gross failure, on simple numbers. Then the worst, as a spare."""
+    if not outcome.by_unit or outcome.numbers is None or not len(outcome.case.units):
+        return [0]
+    numbers, worst = outcome.numbers, int(rows[np.argmax(outcome.numbers.excess[rows])])
     rows = rows[:4096]
     units = outcome.case.units.take(rows)
     score = sum(
@@ -50,12 +51,11 @@ def simplest(outcome: Outcome, flaw: Flaw, rows: Array) -> int:
         for name, array in units.reals.items()
         if not units.form.tensors[name].factor
     )
-    if (numbers := outcome.numbers) is not None:
-        lost = per_unit(numbers.error[rows] >= np.abs(numbers.expected.exact[rows]) / 2, np.logical_or, False)
-        score = score + 50 * (numbers.excess[rows] < 2) + 4 * ~lost
+    lost = per_unit(numbers.error[rows] >= np.abs(numbers.expected.exact[rows]) / 2, np.logical_or, False)
+    score = score + 50 * (numbers.excess[rows] < 2) + 4 * ~lost
     if not flaw.sign.at_landmark:
         score = score + 3 * on_landmark(units, outcome.case.dtype)
-    return int(rows[np.argmin(score)])
+    return list(dict.fromkeys([int(rows[np.argmin(score)]), worst]))
 
 
 def borne_out(outcome: Outcome) -> bool:
@@ -68,9 +68,13 @@ def borne_out(outcome: Outcome) -> bool:
 
 
 class Shrinker:
-    def __init__(self, examiner: Examiner, outcome: Outcome, flaw: Flaw, row: int) -> None:
+    def __init__(
+        self, examiner: Examiner, outcome: Outcome, flaw: Flaw, rows: Sequence[int], *, drafts: bool = True
+    ) -> None:
+        """The witness grows from the first of the `rows` that fails alone, or else from the first."""
         self._examiner, self._scope, self._flaw = examiner, examiner.scope, flaw
-        self._probe, self._origin, self._row = outcome.probe, outcome, row
+        self._probe, self._origin, self._rows, self._row = outcome.probe, outcome, rows, rows[0]
+        self._drafts = drafts and examiner.adapter.drafts
         self._budget = _BUDGET[examiner.adapter.cost]
         self._tries = _TRIES if flaw.verdict is Verdict.WRONG else _TRIES // 8
         self._shapes: set[object] = set()
@@ -80,17 +84,38 @@ class Shrinker:
         #: Whether the witness has been judged by exact arithmetic alone.
         self.confirmed = not outcome.case.bulk
 
-    def shrink(self) -> Outcome | None:
-        """None if exact arithmetic does not bear the flaw out."""
+    def shrink(self, known: Iterable[Case] = ()) -> Outcome | None:
+        """None if exact arithmetic, or an ordinary call after a draft, does not bear the flaw out.
+
+        `known` are finished witnesses of other quantities, which often show this one's flaw too.
+        """
         if self._flaw.sign is Sign.CRASH:
             return self._culprit()
+        if any(self._try(case, final=True) for case in known):
+            return self.best
+        if (witness := self._search()) is None:
+            return None
+        if final := self._undrafted(witness):
+            return final
+        origin = self._undrafted(self._origin)
+        return origin and Shrinker(self._examiner, origin, self._flaw, self._rows, drafts=False).shrink()
+
+    def _undrafted(self, outcome: Outcome) -> Outcome | None:
+        return self._failing(replace(outcome.case, draft=False)) if outcome.case.draft else outcome
+
+    def _failing(self, case: Case) -> Outcome | None:
+        probes = case.probes if self._flaw.sign is Sign.MUTATION else [self._probe]
+        outcome = self._examiner.examine(case, probes).get(self._probe)
+        return outcome if outcome and self._shows(outcome) else None
+
+    def _search(self) -> Outcome | None:
         case = self._origin.case
         if self._origin.by_unit and self._origin.numbers is not None and len(case.units):
-            lone = case.with_units(case.units.take([self._row]))
+            lone, *others = (case.with_units(case.units.take([row])) for row in self._rows)
             if case.units.width > DEAR_WIDTH:
                 self._first(self._slices(lone))
             # Most faults need nothing but their point, and one call shows it.
-            elif not self._try(self._plainest(lone)) and not self._try(lone):
+            elif not any(self._try(each) for one in (lone, *others) for each in self._plainer(one)):
                 self._first(self._copies(case, self._row))
         elif case.units.width > DEAR_WIDTH:
             self._first(self._slices(case))
@@ -125,8 +150,7 @@ class Shrinker:
         if case.units.width > DEAR_WIDTH:
             # The JAX reference keeps its say on the tolerance; the witness's exact result comes from mpmath.
             lone = case.with_units(case.units.take([self._row])) if origin.by_unit else case
-            again = self._examiner.examine(replace(lone, bulk=True), [self._probe]).get(self._probe)
-            witness = again if again and self._shows(again) else origin
+            witness = self._failing(replace(lone, bulk=True)) or origin
             return witness if borne_out(witness) else None
         solution = self._examiner.expectations(case).solution
         solution.make_exact(solution.place[[self._row] if origin.by_unit else slice(None)])
@@ -145,7 +169,7 @@ class Shrinker:
     def _shows(self, outcome: Outcome) -> bool:
         return any(flaw.resembles(self._flaw) for flaw, _ in outcome.flaws())
 
-    def _try(self, candidate: Case) -> bool:
+    def _try(self, candidate: Case, *, final: bool = False) -> bool:
         case = self._scope.fit(replace(candidate, kinds=self._kinds, bulk=False, focus=None))
         if (
             case is None
@@ -164,10 +188,10 @@ class Shrinker:
             return False
         self._shapes.add(shape)
         self._tries -= 1
-        case = case if self._flaw.sign is Sign.MUTATION else replace(case, focus=self._probe)
-        probes = case.probes if self._flaw.sign is Sign.MUTATION else [self._probe]
-        outcome = self._examiner.examine(case, probes).get(self._probe)
-        if outcome is None or not self._shows(outcome):
+        # One plain number is where most witnesses end, so a draft of it would only be compiled twice.
+        final = final or (case.arrays[case.form.main.name].size == 1 and case.settings <= {"reduction"})
+        focus = None if self._flaw.sign is Sign.MUTATION else self._probe
+        if (outcome := self._failing(replace(case, focus=focus, draft=self._drafts and not final))) is None:
             return False
         self.best, self.confirmed = outcome, True
         return True
@@ -182,11 +206,12 @@ class Shrinker:
                 self.best = before
         return False
 
-    def _plainest(self, case: Case) -> Case:
-        case = replace(case, manner=Manner.PLAIN)
+    def _plainer(self, case: Case) -> tuple[Case, ...]:
+        """With the default options and seeds of ones, then with its own seeds, then as it is."""
+        plain = replace(case, manner=Manner.PLAIN)
         for name in sorted(case.settings):
-            case = self._without(case, name)
-        return self._ones(case, [key for key in case.arrays if key not in case.tensors])
+            plain = self._without(plain, name)
+        return self._ones(plain, [key for key in plain.arrays if key not in plain.tensors]), plain, case
 
     def _without(self, case: Case, name: str) -> Case:
         if name not in self._scope.free or name == self._probe.arg:
@@ -228,8 +253,16 @@ class Shrinker:
                 yield self._ones(case, [key])
 
     def _copies(self, case: Case, row: int) -> Iterator[Case]:
-        for count in (*(count for count in _COUNTS if count < len(case.units)), len(case.units)):
-            yield case.with_units(case.units.take(np.full(count, row)), _like_batch(case, count))
+        """From few to many, if many fail at all."""
+
+        def copies(count: int) -> Case:
+            return case.with_units(case.units.take(np.full(count, row)), _like_batch(case, count))
+
+        before, most = (self.best, self.confirmed), copies(len(case.units))
+        if _identity(most) == _identity(case) or self._try(most):
+            self.best, self.confirmed = before
+            yield from map(copies, (count for count in _COUNTS if count < len(case.units)))
+            yield most
 
     def _fewer(self, case: Case) -> Iterator[Case]:
         count, units = len(case.units), case.units

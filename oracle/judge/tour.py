@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from oracle.judge.outcome import Outcome
 from oracle.literals import brief
 from oracle.probe import Kind
@@ -23,9 +25,10 @@ def sights(outcome: Outcome, template: Result) -> Iterator[Sight]:
         expected.tight,
         expected.loose,
     )
-    columns = [field.reshape(len(units), -1)[:, -1].tolist() for field in fields]
+    rows = np.sort(units.distinct()[0])
+    columns = [field.reshape(len(units), -1)[rows, -1].tolist() for field in fields]
     labels = set()
-    for row, (exact, observed, grade, reach, tight, loose) in enumerate(zip(*columns, strict=True)):
+    for row, exact, observed, grade, reach, tight, loose in zip(rows, *columns, strict=True):
         shown = {name: x[row].tolist() for name, x in units.tensors.items() if not units.form.tensors[name].factor}
         at = " ".join(f"{name}={brief(value, template.dtype)}" for name, value in shown.items())
         if at not in labels:

@@ -1,7 +1,7 @@
 """Take one implementation of one form through its whole plan, in one dtype."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -47,8 +47,16 @@ class Trial:
         """The `lead` dtype gets every case. Where each shape costs a compilation, the others share them out."""
         if not self.open():
             return []
-        self._run_all(map(self._padded, self._plan.numerics()))
+        for case in map(self._padded, self._plan.numerics()):
+            self.judge(replace(case, draft=self._adapter.drafts and case.manner is not Manner.PLAIN))
         seen = self._tour(template, positions=lead or self._adapter.cost is Cost.NOTHING)
+        self._run_all(replace(case, draft=self._adapter.drafts) for case in self._variety(lead))
+        if lead:
+            self._close_up()
+        return seen
+
+    def _variety(self, lead: bool) -> Iterator[Case]:
+        """The cases that each have a shape or options of their own."""
         plan, cost = self._plan, self._adapter.cost
         turn = STANDARD.index(self._scope.dtype) if self._scope.dtype in STANDARD else 0
         step = {Cost.NOTHING: 1, Cost.JIT: 1 if lead else 4, Cost.BUILD: 6 if lead else 24}[cost]
@@ -56,20 +64,15 @@ class Trial:
             case if cost is Cost.NOTHING or case.settings - {"reduction"} else replace(case, kinds=FIRST_ORDER)
             for case in plan.structures()
         )
-        variety = itertools.chain(plan.options(), plan.combinations(), structures)
-        self._run_all(itertools.islice(variety, turn % step, None, step))
-        self._run_all(plan.accumulations())
-        if lead or cost is Cost.NOTHING:
-            self._run_all(plan.manners())
-        else:
-            self._run_all(
-                case
-                for case in plan.manners()
-                if case.manner.mixed and cost is Cost.JIT and not case.settings - {"reduction"}
-            )
-        if lead:
-            self._close_up()
-        return seen
+        # An option moves the numerics, which differ from dtype to dtype.
+        every, shared = ((), plan.options()) if cost is Cost.BUILD else (plan.options(), ())
+        yield from every
+        yield from itertools.islice(itertools.chain(shared, plan.combinations(), structures), turn % step, None, step)
+        yield from plan.accumulations()
+        for case in plan.manners():
+            mixed = cost is Cost.JIT and case.manner.mixed and not case.settings - {"reduction"}
+            if lead or cost is Cost.NOTHING or mixed:
+                yield case
 
     def open(self, case: Case | None = None) -> bool:
         """Learn from an ordinary call what is offered. False if there is no point in going on."""
