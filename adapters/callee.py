@@ -50,7 +50,7 @@ class Callee:
     keywords: Mapping[str, str]
     #: Passed even at the op's default: the function has another default, or none.
     explicit: frozenset[str] = frozenset()
-    #: The optional tensors that it has no default for.
+    #: What it cannot be passed None for: tensors that it has no default for, and options with a number of its own.
     always: tuple[str, ...] = ()
     #: Parameters beyond the op's, such as `out`, `inplace` and `axis`.
     extras: frozenset[str] = frozenset()
@@ -164,7 +164,8 @@ def callee_of(
         always=tuple(
             name
             for name in form.optional
-            if name in form.tensors and defaults.get(name) is inspect.Parameter.empty and not form.backward
+            if (name in form.tensors and defaults.get(name) is inspect.Parameter.empty and not form.backward)
+            or (form.defaults.get(name, 0) is None and isinstance(defaults.get(name), int | float))
         ),
         extras=frozenset(named) - set(matched.values()),
     )

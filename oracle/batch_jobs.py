@@ -110,7 +110,7 @@ def _examiner(job: BatchJob, batch: Batch) -> tuple[Examiner, Options]:
     scope, accepted = examiner.scope, examiner.adapter.offer.accepts
     if lacking := [name for name in batch.tensors if name not in (*accepted, *batch.form.required)]:
         raise NotOffered(f"takes no {lacking[0]}")
-    if needed := [name for name in scope.always if name not in batch.tensors]:
+    if needed := [name for name in scope.always if name in scope.form.tensors and name not in batch.tensors]:
         raise NotOffered(f"needs {needed[0]}, which the batch lacks")
     freed = [name for name in batch.given if name in accepted and name not in batch.form.selectors]
     pins = {name: value for name, value in scope.pins.items() if name not in freed}

@@ -73,7 +73,7 @@ class Offer:
 
     #: Options and optional tensors.
     accepts: frozenset[str]
-    #: The optional tensors that it cannot do without.
+    #: The optional tensors and the options that it cannot be passed None for.
     always: tuple[str, ...] = ()
     #: The values that options must be taken to have for it to mean the same as the op.
     pins: Options = field(default_factory=dict)

@@ -5,6 +5,7 @@ import json
 import platform
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -88,7 +89,7 @@ class Report(Reported):
         """Worst first."""
         return [finding for _, finding in self._ranked()]
 
-    @property
+    @cached_property
     def causes(self) -> list[Cause]:
         """Worst first."""
         groups: dict[object, list[tuple[Result, Finding]]] = {}

@@ -11,7 +11,6 @@ import numpy as np
 from oracle.adapters.backend import Backend
 from oracle.adapters.registry import DEFAULT, find_backend
 from oracle.adapters.user import Implementation
-from oracle.arguments import refuse
 from oracle.constraints import option_violations
 from oracle.declared import Limits
 from oracle.domains import Interval
@@ -134,8 +133,12 @@ def check_pins(ops: Sequence[Op], pins: Mapping[str, Scalar], *, own_parameters:
             domain = form.tensors[name].domain if name in form.tensors else None
             if isinstance(domain, Interval) and not domain.contains(np.asarray(value)):
                 raise OracleError(f"{name} must be in {domain}, not {value}")
-    for form in (form for op in ops for form in op.forms):
-        refuse(option_violations(form, {name: pins.get(name, value) for name, value in form.defaults.items()}))
+    for op in ops:
+        settings = [{name: pins.get(name, value) for name, value in form.defaults.items()} for form in op.forms]
+        broken = [list(option_violations(form, each)) for form, each in zip(op.forms, settings, strict=True)]
+        # An option that chooses a form suits only that one.
+        if all(broken):
+            raise OracleError("; or else ".join(dict.fromkeys(each[0].message for each in broken)))
 
 
 def plan_jobs(

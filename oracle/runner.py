@@ -1,5 +1,6 @@
 """Joins ops and cases to adapters: runs one job."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -48,8 +49,8 @@ def scope_of(
         if option.selects and option.required and name not in offer.accepts and not (asserted and name in pins):
             raise NotOffered(f"takes no {name}")
     for name, value in own.items():
-        fixed = offer.pins.get(name, form.defaults.get(name))
-        if name not in (*offer.accepts, *form.required) and value != fixed and not asserted:
+        built_in = offer.pins.get(name, form.defaults.get(name))
+        if name not in (*offer.accepts, *form.required) and value != built_in and not asserted:
             raise NotOffered(f"takes no {name}")
     if offer.limits.dtypes and dtype not in offer.limits.dtypes:
         raise NotOffered("outside the declared dtypes")
@@ -57,9 +58,8 @@ def scope_of(
         if name not in form.tensors:
             raise unknown("tensor", name, form.tensors)
     own = {**offer.pins, **own}
-    free = tuple(
-        name for name in form.optional if name in offer.accepts and name not in (*own, *offer.always, *form.selectors)
-    )
+    fixed = {*own, *form.selectors, *(name for name in offer.always if name in form.tensors)}
+    free = tuple(name for name in form.optional if name in offer.accepts and name not in fixed)
     return Scope(form, dtype, seed, free, own, offer.always, offer.limits)
 
 
@@ -100,10 +100,8 @@ def run_job(job: Job) -> Done:
             continue
         scope = examiner.scope
         template = replace(template, runs_on=examiner.adapter.runs_on)
-        for name in form.optional:
-            for quantity in quantities if name not in (*scope.free, *scope.always, *job.pins, *form.selectors) else ():
-                pinned = f"held at {scope.pins[name]!r}" if name in scope.pins else f"takes no {name}"
-                ledger.leave_out(quantity, name, pinned)
+        for (what, why), quantity in itertools.product(scope.gaps(job.pins).items(), quantities):
+            ledger.leave_out(quantity, what, why)
         declared = scope.limits.dtypes
         lead = job.lead or (bool(declared) and DType.FLOAT32 not in declared)
         trial = Trial(

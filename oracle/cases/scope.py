@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -34,7 +34,7 @@ class Scope:
     free: tuple[str, ...] = ()
     #: Options held at a value, and tensors filled with one.
     pins: Mapping[str, Scalar] = field(default_factory=dict)
-    #: The optional tensors that every call passes.
+    #: The optional tensors and the options that are never None.
     always: tuple[str, ...] = ()
     limits: Limits = field(default_factory=Limits)
 
@@ -45,7 +45,19 @@ class Scope:
     def options(self, **changes: Scalar) -> Options:
         """The defaults, with the changes that this scope allows."""
         allowed = {name: value for name, value in changes.items() if name in self.free}
-        return {name: {**allowed, **self.pins}.get(name, value) for name, value in self.form.defaults.items()}
+        stand_ins = {name: self.form.options[name].tries[0] for name in self.always if name in self.form.options}
+        chosen = {**stand_ins, **allowed, **self.pins}
+        return {name: chosen.get(name, value) for name, value in self.form.defaults.items()}
+
+    def gaps(self, pinned: Collection[str]) -> dict[str, str]:
+        """What is never tried, and why, beside that which the user has `pinned`."""
+        found = {}
+        for name in (name for name in self.form.optional if name not in (*pinned, *self.form.selectors)):
+            if name in self.always:
+                found |= {f"{name}=None": "not its default"} if name in self.form.options else {}
+            elif name not in self.free:
+                found[name] = f"held at {self.pins[name]!r}" if name in self.pins else f"takes no {name}"
+        return found
 
     def reduced(self, reduction: str) -> dict[str, Scalar]:
         """The option that asks for a reduction, in the op's own spelling."""

@@ -30,6 +30,7 @@ def _result(row: Fields) -> Result:
         row.number("max_ulp"),
         tuple(_finding(row.within(each, "a finding")) for each in row.get("findings", list)),
         uncovered={what: gaps.get(what, str) for what in gaps.table},
+        runs_on=row.get("runs_on", str, "cpu"),
     )
 
 
@@ -49,6 +50,7 @@ def _finding(row: Fields) -> Finding:
         clear_ranges=row.ranges("clear_ranges"),
         clear_points=row.get("clear_points", int, 1),
         excess=row.number("excess", 0),
+        extreme=row.get("extreme", bool, False),
         shared=row.get("shared", bool, False),
         fails=row.get("fails", bool, verdict is Verdict.WRONG),
     )

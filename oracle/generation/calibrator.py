@@ -69,9 +69,7 @@ def calibrate_jobs(jobs: Sequence[Job]) -> Fit:
             continue
         examiner = examiners[0]
         scope = examiner.scope
-        for name in form.optional:
-            if name not in (*scope.free, *scope.always, *jobs[0].pins, *form.selectors):
-                uncovered[name] = f"held at {scope.pins[name]!r}" if name in scope.pins else f"takes no {name}"
+        uncovered |= scope.gaps(jobs[0].pins)
         stream = ValidCalls(scope, [each.scope.dtype for each in examiners])
         valid = list(itertools.islice(stream, stream.covering))
         if examiner.adapter.cost is Cost.BUILD:

@@ -43,14 +43,18 @@ class ValidCalls:
         self._maker = Maker(scope, self._rng)
         form = self._form
         ranks = [rank for rank in form.ranks if rank + len(form.main.core) <= _MOST_AXES]
-        self._options = {name: spellings(option) for name, option in form.options.items() if name in scope.free}
+        self._options = {
+            name: [each for each in spellings(option) if each is not None or name not in scope.always]
+            for name, option in form.options.items()
+            if name in scope.free
+        }
         self._tensors = {name: self._presences(tensor) for name, tensor in form.tensors.items()}
         #: The factors that rows choose from, in this order.
         self._levels: list[Sequence[Any]] = [dtypes, ranks, *self._options.values(), *self._tensors.values()]
         self._fixed = {
             name: scope.pins.get(name, option.default)
             for name, option in form.options.items()
-            if name in scope.pins or option.required or option.selects
+            if name in scope.pins or option.required
         }
         widths = [form.core_sizes(width) for width in range(1, min(_WIDEST, form.widest) + 1)]
         self._sizes = [sizes for sizes in widths if 0 not in sizes.values()]

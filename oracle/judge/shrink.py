@@ -214,7 +214,7 @@ class Shrinker:
         return self._ones(plain, [key for key in plain.arrays if key not in plain.tensors]), plain, case
 
     def _without(self, case: Case, name: str) -> Case:
-        if name not in self._scope.free or name == self._probe.arg:
+        if name not in self._scope.free or name in (self._probe.arg, *self._scope.always):
             return case
         if name in case.tensors:
             return replace(case, arrays={k: x for k, x in case.arrays.items() if k not in (name, direction(name))})

@@ -85,13 +85,13 @@ def _overview(report: Report) -> RenderableType:
     return table
 
 
-def _lead(sights: Sequence[Sight]) -> list[Sight]:
+def lead_sights(sights: Sequence[Sight]) -> list[Sight]:
     dtypes = _unique(sight.dtype for sight in sights)
     return [sight for sight in sights if sight.dtype == ("float32" if "float32" in dtypes else dtypes[0])]
 
 
 def _landmarks(report: Report, verbose: bool) -> Iterator[RenderableType]:
-    if not (sights := _lead(report.sights)):
+    if not (sights := lead_sights(report.sights)):
         return
     quantities = [each for each in _unique(sight.quantity for sight in sights) if not each.startswith("hess")]
     backends = _unique(sight.backend for sight in sights)
@@ -115,7 +115,7 @@ def _landmarks(report: Report, verbose: bool) -> Iterator[RenderableType]:
 def _disagreements(report: Report, verbose: bool) -> Iterator[RenderableType]:
     if len(_unique(sight.backend for sight in report.sights)) < 2:
         return
-    groups = list(Report((), tuple(report.sights if verbose else _lead(report.sights))).disagreements())
+    groups = list(Report((), tuple(report.sights if verbose else lead_sights(report.sights))).disagreements())
     groups.sort(key=lambda group: (-worst(each.verdict for each in group).rank, group[0].quantity != "value"))
     shown = groups[: None if verbose else _DISAGREEMENTS]
     yield Text("")

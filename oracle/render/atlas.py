@@ -1,0 +1,117 @@
+"""The atlas: what each backend of a run gets wrong, and the conventions in which they differ."""
+
+import math
+from collections.abc import Iterator, Sequence
+from urllib.parse import quote
+
+from oracle.literals import brief
+from oracle.ops import OPS
+from oracle.render.markdown import code, escaped, fenced, table
+from oracle.render.report import lead_sights, witness
+from oracle.report import Cause, Report, worst
+from oracle.results import Sight
+from oracle.verdict import Verdict
+
+_VERSIONED = ("torch", "jax", "optax", "paddlepaddle", "python", "machine")
+_REMAKE = "python -m oracle compare --all --json all.json\npython -m oracle atlas all.json --output {}"
+
+
+def atlas(report: Report, path: str, snippets: str) -> str:
+    """`path` is its own, and `snippets` the name of the page beside it."""
+    backends = list(dict.fromkeys(result.backend for result in report.results if result.points))
+    causes = report.causes
+    versions = ", ".join(f"{name} {report.environment[name]}" for name in _VERSIONED if name in report.environment)
+    devices = ", ".join(sorted({result.runs_on for result in report.results if result.points}))
+    blocks = [
+        "# Atlas",
+        f"Where each framework differs from exact mathematics. Measured with {escaped(versions)}; {escaped(devices)}. "
+        "This page is generated:",
+        fenced(_REMAKE.format(path), "sh"),
+        table(["backend", "ops", "with a `wrong` result", "at worst `imprecise`"], _counts(report, backends)),
+        "A cause may show in several dtypes and quantities, and has one witness here. Each `wrong` one links to a "
+        "snippet that runs without this package. *Extreme* marks a witness beyond the square root of the dtype's "
+        "largest or smallest number.",
+    ]
+    for backend in backends:
+        for verdict in (Verdict.WRONG, Verdict.IMPRECISE):
+            own = [each for each in causes if (each.result.backend, each.finding.verdict) == (backend, verdict)]
+            rows = [_row(each, f"{quote(snippets)}#{_anchor(report, each)}") for each in sorted(own, key=_place)]
+            blocks += [f"## {escaped(backend)}: {verdict}", table(["op", "cause", "witness", "in"], rows)] * bool(rows)
+    return "\n\n".join([*blocks, *_conventions(report.sights, backends)]) + "\n"
+
+
+def snippets_page(report: Report) -> str:
+    blocks = ["# The atlas's snippets", "Each prints an observed result beside the exact one. This page is generated."]
+    for cause in sorted(_wrong(report), key=lambda each: (each.result.backend, *_place(each))):
+        line = f"{escaped(cause.finding.cause)}: {code(witness(cause.result, cause.finding))}"
+        blocks += [f"## {code(_anchor(report, cause))}", line, fenced(cause.finding.repro, "py")]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _counts(report: Report, backends: Sequence[str]) -> Iterator[list[str]]:
+    for backend in backends:
+        ops: dict[str, list[Verdict]] = {}
+        for result in report.results:
+            if result.backend == backend and result.points:
+                ops.setdefault(result.op, []).append(result.verdict)
+        worsts = list(map(worst, ops.values()))
+        yield [code(backend), *map(str, (len(ops), worsts.count(Verdict.WRONG), worsts.count(Verdict.IMPRECISE)))]
+
+
+def _wrong(report: Report) -> list[Cause]:
+    return [each for each in report.causes if each.finding.verdict is Verdict.WRONG]
+
+
+def _place(cause: Cause) -> tuple[bool, str]:
+    """What happens at ordinary magnitudes comes first."""
+    return cause.finding.extreme, cause.result.op
+
+
+def _anchor(report: Report, cause: Cause) -> str:
+    key = cause.result.backend, cause.result.op
+    kin = [each.finding for each in report.causes if (each.result.backend, each.result.op) == key]
+    number = next(at for at, each in enumerate(kin, 1) if each is cause.finding)
+    return quote(f"{key[0]}-{key[1]}-{number}".lower())
+
+
+def _row(cause: Cause, link: str) -> list[str]:
+    finding = cause.finding
+    title = finding.cause if isinstance(finding.observed, str) else finding.cause.partition(":")[0]
+    needs = finding.cause.rpartition(" (with ")[2] if " (with " in finding.cause.removeprefix(title) else ""
+    text = escaped(title + f" (with {needs}" * bool(needs))
+    kinds = dict.fromkeys(quantity.partition(":")[0] for quantity in cause.quantities)
+    dtypes = "every dtype" if len(cause.dtypes) == 4 else ", ".join(cause.dtypes)
+    return [
+        code(cause.result.op),
+        (f"[{text}]({link})" if finding.verdict is Verdict.WRONG else text) + " *extreme*" * finding.extreme,
+        code(witness(cause.result, finding)),
+        escaped(f"{', '.join(kinds)}; {dtypes}"),
+    ]
+
+
+def _conventions(sights: Sequence[Sight], backends: Sequence[str]) -> Iterator[str]:
+    points: dict[tuple[str, str, str], dict[str, Sight]] = {}
+    for sight in lead_sights(sights):
+        forward = sight.op not in OPS or not OPS[sight.op].forms[0].backward
+        if sight.open and forward and not sight.quantity.startswith("hess"):
+            points.setdefault((sight.op, sight.quantity, sight.at), {})[sight.backend] = sight
+    finite: list[list[str]] = []
+    others: list[list[str]] = []
+    for (op, quantity, at), seen in points.items():
+        first, *rest = seen.values()
+        differ = any(first.differs(other.observed) for other in rest)
+        cells = [brief(seen[name].observed + 0.0) if name in seen else "" for name in backends]
+        row = [code(op), code(quantity), code(at), *(f"**{x}**" if differ and x else x for x in cells)]
+        if "nan" not in at and "inf" not in at:
+            finite += [row] * (math.isfinite(first.exact) or differ)
+        elif differ:
+            others.append(row)
+    headers = ["op", "quantity", "at", *map(escaped, backends)]
+    if finite:
+        yield "## Conventions at kinks"
+        yield "Mathematics leaves these open, and a port changes those in bold. `--like` holds you to one backend's."
+        yield table(headers, finite)
+    if others:
+        yield "## Conventions at NaN and infinite inputs"
+        yield "Only those in which the backends differ."
+        yield table(headers, others)
