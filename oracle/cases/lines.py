@@ -74,7 +74,7 @@ def main_domain(form: Form) -> Interval:
 def landmarks_of(unit: Units) -> list[float]:
     """As values of the main tensor's first element: the op's own, and then 0."""
     form = unit.form
-    origin = float(Axis(form.main.less).read(unit)[0]) if form.main.less in unit.arrays else 0.0
+    origin = float(Axis(form.main.less).read(unit)[0]) if form.main.less and form.main.less in unit.arrays else 0.0
     marks = np.array([*invoke(form.landmarks, unit.options), 0], float) + origin
     return list(dict.fromkeys(marks[np.isfinite(marks) & main_domain(form).contains(marks)].tolist()))
 

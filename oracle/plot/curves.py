@@ -1,6 +1,7 @@
 """The plots along one input: of errors, and of results around a landmark."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -17,7 +18,7 @@ from oracle.verdict import IMPRECISE, WRONG, Verdict
 _BANDS = (Verdict.ACCURATE, Verdict.IMPRECISE, Verdict.WRONG)
 #: Larger errors, and results that are no number, are drawn along the top.
 _MOST_ULPS = 1e20
-_EXACT = {"color": "#999999", "linewidth": 3, "alpha": 0.6}
+_EXACT: dict[str, Any] = {"color": "#999999", "linewidth": 3, "alpha": 0.6}
 #: Up to this many wrong points in a panel get their numbers written out.
 _CAPTIONED = 2
 
@@ -43,7 +44,7 @@ def draw_errors(title: str, notes: Sequence[str], series: Sequence[Series], smal
     return figure
 
 
-def _line(index: int) -> dict[str, object]:
+def _line(index: int) -> dict[str, Any]:
     return {"color": INKS[index % len(INKS)], "linestyle": DASHES[index % len(DASHES)], "linewidth": 0.9}
 
 
@@ -86,7 +87,7 @@ def _error_panel(axes: Axes, lines: Sequence[tuple[Array, Trace]]) -> None:
         axes.fill_between(inputs, low, high, where=known, facecolor=FILLS[band], linewidth=0)
     for at, (inputs, trace) in enumerate(lines):
         heights = np.where((trace.ranks == WRONG) & np.isnan(trace.ulps), ceiling, np.minimum(trace.ulps, ceiling))
-        axes.plot(inputs, heights, **_line(at))  # type: ignore[arg-type]
+        axes.plot(inputs, heights, **_line(at))
         for verdict in MARKED:
             # An empty line that is not clipped would break the layout.
             if (chosen := _thinned(trace.ranks == verdict.rank)).any():
@@ -115,12 +116,12 @@ def draw_landmark(title: str, notes: Sequence[str], series: Sequence[Series]) ->
         _result_panel(axes, series, quantity)
         axes.set_title(literal(quantity), fontsize=10)
         axes.set_xlabel(literal(series[0].labels[0]))
-    dots = [Line2D([], [], label=each.backend, **_dots(at)) for at, each in enumerate(series)]  # type: ignore[arg-type]
-    add_legend(figure, [Line2D([], [], label="exact", **_EXACT), *dots, *_keys_of(series)])  # type: ignore[arg-type]
+    dots = [Line2D([], [], label=each.backend, **_dots(at)) for at, each in enumerate(series)]
+    add_legend(figure, [Line2D([], [], label="exact", **_EXACT), *dots, *_keys_of(series)])
     return figure
 
 
-def _dots(index: int) -> dict[str, object]:
+def _dots(index: int) -> dict[str, Any]:
     """Each backend's marker is larger than the last and hollow, so that equal results hide nothing."""
     ink = INKS[index % len(INKS)]
     shape = {"marker": "os^v"[index % 4], "markersize": 2.5 + 2.5 * min(index, 3), "markeredgewidth": 0.8}
@@ -134,9 +135,9 @@ def _result_panel(axes: Axes, series: Sequence[Series], quantity: str) -> None:
     # Backends may hold different arguments, and then each has its own exact curve.
     curves = {each.held: line for each, line in zip(series, lines, strict=True) if not np.isnan(line[1].exact).all()}
     for inputs, trace in curves.values():
-        axes.plot(inputs, np.where(trace.ranks == Verdict.CONVENTION.rank, np.nan, trace.exact), **_EXACT)  # type: ignore[arg-type]
+        axes.plot(inputs, np.where(trace.ranks == Verdict.CONVENTION.rank, np.nan, trace.exact), **_EXACT)
     for at, (inputs, trace) in enumerate(lines):
-        axes.plot(inputs, trace.observed, **_dots(at))  # type: ignore[arg-type]
+        axes.plot(inputs, trace.observed, **_dots(at))
         finite = np.isfinite(trace.observed)
         for verdict in MARKED:
             chosen = trace.ranks == verdict.rank

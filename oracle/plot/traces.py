@@ -85,7 +85,7 @@ class Tracer:
             raise OracleError(f"{pinned[0]} is an axis of this plot, so it cannot be pinned; drop it from --set")
         units, points = varied(self.unit, along), np.array([*along.values()])
         places = {point: at for at, point in enumerate(map(tuple, points.T.tolist()))}
-        traces, notes = {probe.quantity: Trace.blank(len(units)) for probe in probes}, {}
+        traces, notes = {probe.quantity: Trace.blank(len(units)) for probe in probes}, dict[str, None]()
         if not self._examiner.adapter.differentiates:
             probes, notes["only values are checked"] = [VALUE], None
         for outcome in self._outcomes(units, list(dict.fromkeys([VALUE, *probes])), _HALVINGS):

@@ -38,7 +38,7 @@ def summary_of(ending: Ending) -> Summary:
     points = gate.counted(sum(result.points for result in report.results if result.quantity == "value"), "point")
     counts = {"failing cause": failing, "tolerated cause": len(causes) - failing}
     found = " and ".join(gate.counted(count, noun) for noun, count in counts.items() if count) or "No findings"
-    sentence = f"{found} in {points}."
+    sentence = f"{found} in {points}." if causes or code != 2 else f"{points} checked."
     notes = [ending.problem] if ending.problem else []
     notes += [f"Not checked: {name} ({why})." for name, why in report.environment.get("skipped", {}).items()]
     blocks = _sweep_blocks(ending) if isinstance(ending, Sweep) else ()
