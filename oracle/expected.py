@@ -106,6 +106,10 @@ class Expectations:
     def _gain(self) -> Array:
         return unit_gain(self.solution.units)
 
+    @cached_property
+    def _out_of_range(self) -> Array:
+        return np.asarray(unit_scale(self.solution.units, 0) > self.case.dtype.max)
+
     def __getitem__(self, probe: Probe) -> Expected:
         with np.errstate(all="ignore"):
             return self._of_call(probe, self._of_units(probe))
@@ -117,13 +121,15 @@ class Expectations:
         gain = column(self._gain, exact)
         scale = column(unit_scale(units, probe.kind.order), exact) * gain
         tight, loose = bands(exact, slack, scale, np.maximum(gain, 1), dtype)
-        if units.width > 4:
-            pairwise, serial = summation_bands(units.width, np.abs(exact), dtype)
+        if (terms := max(units.sizes.values(), default=1)) > 4:
+            pairwise, serial = summation_bands(terms, np.abs(exact), dtype)
             tight, loose = (
                 tight + pairwise,
-                loose + np.maximum(serial, summation_bands(units.width, scale, dtype)[1]),
+                loose + np.maximum(serial, summation_bands(terms, scale, dtype)[1]),
             )
         limit = dtype.max * np.where((gain > 0) & (gain < 1), gain, 1)
+        # The op's natural variables are out of the dtype's range, as the logits of a projection can be.
+        reach = np.where(column(self._out_of_range, exact), ANYTHING, reach)
         if probe == VALUE:
             return Expected(exact, tight, loose, shift, reach, np.abs(exact) + tight > limit)
         # The products with the cotangent and the direction round too.

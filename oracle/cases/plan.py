@@ -104,6 +104,7 @@ class Plan:
                 if self._valid(drawer) and (len(subset) > 1 or drawer.options != self.drawer("").options or subset):
                     case = self.shaped(drawer, self.form.batch(6))
                     yield self._with_zero_weight(case) if turn % 2 else case
+        yield from self._with_far_weights()
 
     def structures(self) -> Iterator[Case]:
         """Ranks, empty and broadcast tensors, lengths around block widths, wide rows and long reductions."""
@@ -119,6 +120,7 @@ class Plan:
                     self.drawer(batch, reduction),
                     batch if len(batch) in self.form.ranks else self.form.batch(0),
                 )
+        yield from self._deep_batches()
         yield from self._broadcasts(everything)
         yield from self._all_ignored(everything)
         for length, setting in zip(_LENGTHS, itertools.cycle([{}, mean]), strict=False):
@@ -207,6 +209,24 @@ class Plan:
             if self.form.tensors[name].factor and array.size > 1 and name not in self.scope.pins:
                 changed[name] = np.where(np.arange(array.size).reshape(array.shape) == 1, 0, array)
         return case.updated(changed)
+
+    def _with_far_weights(self) -> Iterator[Case]:
+        """Weights that sum to far less than 1, and weights far above it, meet any clamp on them or on their sum."""
+        for gain, reduction in zip((2.0**-7, 32), itertools.cycle(self._reductions()), strict=False):
+            drawer = self.drawer(gain, {**self._on(self._toggles, 0), **reduction}, width=4)
+            names = [each.name for each in drawer.tensors if each.factor and each.name not in self.scope.pins]
+            if names and self._valid(drawer):
+                case = self.shaped(drawer, self.form.batch(6))
+                yield case.updated({name: case.arrays[name] * gain for name in names})
+
+    def _deep_batches(self) -> Iterator[Case]:
+        """The other reductions, and a middle axis as `dim`, where three batch axes tell them apart."""
+        others = [each for each in self._reductions()[1:] if self.form.reduction(each) != "none"]
+        for reduction in others or [{}] * ("dim" in self._toggles):
+            if 3 in self.form.ranks and self._valid(
+                drawer := self.drawer(3, {**self._on(self._toggles, 1), **reduction})
+            ):
+                yield self.shaped(drawer, (2, 3, 4))
 
     def _broadcasts(self, everything: Setting) -> Iterator[Case]:
         cuts: list[Any] = [np.s_[0], np.s_[:, :1], np.s_[0, 0]]

@@ -58,15 +58,11 @@ def _anchored(drawer: Drawer, exploring: Tensor) -> list[Choice]:
 
 
 def _row_edges(drawer: Drawer, pool: Pool) -> Iterator[Choice]:
-    dtype, rng = drawer.scope.dtype, drawer.rng
+    rng = drawer.rng
     rows = [each for each in drawer.data if each.core and each.continuous and not _domain(each).simplex]
     for tensor in rows if pool is values.edges else rows[:1]:
         domain, core = _domain(tensor), drawer.core(tensor)
-        own = pool(domain, dtype, drawer.landmarks)
-        # Keep the simple numbers at the front of the pool, and thin the rest as units get dearer.
-        elements = sum(math.prod(drawer.core(each)) for each in drawer.tensors if each.continuous)
-        thin = max(2, elements * len(rows) // 3) if pool is values.edges else max(1, elements // 3)
-        own = np.concatenate([own[:8], rng.permutation(own[8:])[::thin], own[[own.argmin(), own.argmax()]]])
+        own = _thinned(drawer, pool, tensor, len(rows))
         plain = values.anchors(domain)[0]
         for spot in (0, -1):
             # One class stands out from a tie.
@@ -77,13 +73,43 @@ def _row_edges(drawer: Drawer, pool: Pool) -> Iterator[Choice]:
         steps = rng.integers(-2, 1, (len(few), *core))
         with np.errstate(over="ignore"):
             yield {tensor.name: few + steps * (tensor.less is not None)}
-            scaled = dtype.round(few * drawer.ordinary(tensor, len(few)) / 8)
-        yield {tensor.name: np.where(np.isfinite(scaled), scaled, plain)}
+        yield {tensor.name: _scaled(drawer, tensor, few)}
         if tensor.masked and core[-1] > 1:
             yield {tensor.name: _masked_rows(drawer, tensor, 12)}
-    same = [each.name for each in rows if each.core == rows[0].core and each.domain == rows[0].domain]
-    for pair in itertools.combinations(same, 2):
-        yield dict.fromkeys(pair, drawer.ordinary(rows[0], 4))
+    same = [each for each in rows if each.core == rows[0].core and each.domain == rows[0].domain]
+    if len(same) > 1:
+        yield from _related_rows(drawer, same, _thinned(drawer, pool, same[0], len(rows))[::2])
+
+
+def _thinned(drawer: Drawer, pool: Pool, tensor: Tensor, explorers: int) -> Array:
+    """The simple numbers at the front of the pool, its ends, and less of the rest as units get dearer."""
+    own = pool(_domain(tensor), drawer.scope.dtype, drawer.landmarks)
+    elements = sum(math.prod(drawer.core(each)) for each in drawer.tensors if each.continuous)
+    thin = max(2, elements * explorers // 3) if pool is values.edges else max(1, elements // 3)
+    return np.concatenate([own[:8], drawer.rng.permutation(own[8:])[::thin], own[[own.argmin(), own.argmax()]]])
+
+
+def _scaled(drawer: Drawer, tensor: Tensor, sizes: Array) -> Array:
+    rows = drawer.ordinary(tensor, len(sizes)) / 8
+    with np.errstate(over="ignore"):
+        scaled = drawer.scope.dtype.round(column(sizes, rows) * rows)
+    return np.where(np.isfinite(scaled), scaled, values.anchors(_domain(tensor))[0])
+
+
+def _related_rows(drawer: Drawer, same: Sequence[Tensor], sizes: Array) -> Iterator[Choice]:
+    """Rows that are equal, nearly equal or opposite; that cluster; that are of one size; or share an extreme entry."""
+    for first, second in itertools.combinations(same, 2):
+        rows = drawer.ordinary(first, 8)
+        others = rows + column(np.array([0, 0, 0, 0, 2**-3, 2**-6, 2**-10, 0]), rows) * drawer.ordinary(second, 8)
+        others[-1] *= -1
+        yield {first.name: rows, second.name: others}
+    centres = _scaled(drawer, same[0], np.repeat([8, 256, 4096, 0.25 / drawer.scope.dtype.eps], 3))
+    yield {each.name: centres + _scaled(drawer, each, np.tile([0.25, 2, 8], 4)) for each in same}
+    yield {each.name: _scaled(drawer, each, sizes) for each in same}
+    shared = {each.name: drawer.ordinary(each, len(sizes)) for each in same}
+    for rows in shared.values():
+        rows[..., -1] = column(sizes, rows[..., -1])
+    yield shared
 
 
 def _masked_rows(drawer: Drawer, tensor: Tensor, count: int) -> Array:

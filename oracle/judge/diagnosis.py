@@ -26,7 +26,8 @@ class Diagnosis:
         if case.manner is not Manner.PLAIN:
             return Sign.LAYOUT if case.manner in (*LAYOUTS, Manner.OFFSET) else sign
         reduced = case.form.reduction(case.options) != "none"
-        if (reduced and len(case.units) > 16) or case.units.width > 16:
+        summed = reduced or not self._witness.by_unit
+        if (summed and len(case.units) > 16) or max(case.units.sizes.values(), default=1) > 16:
             return Sign.ACCUMULATOR
         if sign.at_landmark:
             if self._only_on_the_landmark():
@@ -35,6 +36,9 @@ class Diagnosis:
         if self._flaw.verdict is not Verdict.WRONG:
             small = np.abs(numbers.expected.exact) * 64 * case.dtype.eps < numbers.expected.loose
             return Sign.CANCELLATION if (small & (numbers.grades > CONVENTION)).any() else Sign.ROUNDING
+        if sign is Sign.SLIGHT and (numbers.error * 1600 * case.dtype.eps > numbers.expected.loose).any():
+            # Slight on most points, but not on the one that is shown.
+            sign = Sign.MISMATCH
         if sign.family is Sign.MISMATCH and self._needs_the_offset():
             return Sign.OFFSET
         # In a row, other directions reach other elements, so only the cotangent of a gradient tells.

@@ -72,7 +72,7 @@ _TEXTS = {
     Sign.SINGULAR: "NaN or inf at or near 0 or a pole: 0/0, log 0 or 0 × inf, perhaps in the unused branch of a where",
     Sign.MASKED: "a masked (-inf) entry spoils the result: 0 × -inf must be 0",
     Sign.NON_FINITE: "NaN or inf for a representable result",
-    Sign.ACCUMULATOR: "narrow accumulator or dropped elements: a long sum goes wrong",
+    Sign.ACCUMULATOR: "narrow accumulator or dropped elements: only a long sum or row goes wrong",
     Sign.DENOMINATOR: "wrong denominator: the sum is right and the mean is not",
     Sign.COTANGENT: "the incoming gradient (cotangent or tangent) is ignored or misapplied",
     Sign.LAYOUT: "assumes contiguous memory",
@@ -150,8 +150,12 @@ def read_signs(units: Units, dtype: DType, order: int, bad: Array, symptoms: Sym
     pervasive = np.bool_(4 * (bad & plain).sum() > plain.sum())
     typical = bad & plain & ~isolated
     slight = typical.any() and symptoms.slight[typical].mean() > 0.9
+    # A zero label is usual, and so common that log 0 would pass for a fault of every point.
+    zero = np.any([per_unit(array == 0, np.logical_or, False) for array in units.reals.values()], axis=0)
+    only_at_zero = zero & plain & (plain & ~zero).any() & ~(symptoms.non_finite & plain & ~zero).any()
     rules = [
         (symptoms.non_finite & units.masked, Sign.MASKED),
+        (symptoms.non_finite & only_at_zero, Sign.SINGULAR),
         (symptoms.non_finite & ~pervasive & singular, Sign.SINGULAR),
         (symptoms.non_finite & ~pervasive & (largest > 8), Sign.OVERFLOW),
         (symptoms.non_finite, Sign.NON_FINITE),

@@ -60,8 +60,16 @@ def divisor(reduction: str, count: int, target_lengths: Any, xp: Any) -> Any:
 
 
 # Kinds of sequence, taken in turn: different and repeated labels, short inputs and an empty target.
-_LABELS = np.array([[0, 1], [0, 0], [1, 0], [0, 1], [1, 1], [0, 0], [0, 1]])
+_LABELS = np.array(
+    [[int(label) for label in text] for text in ("01002", "00121", "10212", "01201", "11101", "00000", "01010")]
+)
 _INPUT_SHORTFALL, _TARGET_SHORTFALL = np.array([0, 0, 0, 1, 0, 1, 1]), np.array([0, 0, 1, 1, 2, 1, 0])
+
+
+def sizes(width: int) -> dict[str, int]:
+    """Wider alphabets get longer sequences, in which a label comes back after another."""
+    length = 2 if width < 8 else 5
+    return {"T": 2 * length - 1, "C": max(width, 2), "S": length}
 
 
 def _turns(count: int) -> Array:
@@ -69,7 +77,9 @@ def _turns(count: int) -> Array:
 
 
 def draw_targets(count: int, C: int, S: int, blank: int) -> Array:
-    return np.asarray(np.delete(np.arange(C), blank)[-_LABELS[_turns(count)][:, np.arange(S) % 2] % (C - 1)])
+    return np.asarray(
+        np.delete(np.arange(C), blank)[-_LABELS[_turns(count)][:, np.arange(S) % _LABELS.shape[1]] % (C - 1)]
+    )
 
 
 def valid_targets(targets: Array, target_lengths: Array, C: int, blank: int) -> Array:
@@ -104,7 +114,7 @@ CTC = Op(
             definition,
             stable,
             divisor=divisor,
-            sizes=lambda width: {"T": 3, "C": max(width, 2), "S": 2},
+            sizes=sizes,
             ranks=range(2),
             widest=17,
             empty=False,

@@ -149,7 +149,7 @@ def stable_ntxent(input: Floats, target: Floats, temperature: float) -> Floats:
 
 
 def draw_groups(count: int, N: int) -> Array:
-    return np.array([np.arange(N) // 2, np.arange(N) % 3, np.minimum(np.arange(N), 1)])[np.arange(count) % 3]
+    return np.array([np.arange(N) % 3, np.arange(N) // 2, np.minimum(np.arange(N), 1)])[np.arange(count) % 3]
 
 
 NTXENT = Op(
@@ -166,7 +166,8 @@ NTXENT = Op(
             scale=lambda order, input, temperature: (
                 max(1, 1 / temperature) ** max(order, 1) * lengths(input).min(axis=-1) ** -order
             ),
-            sizes=lambda width: {"N": 4},
+            # Seven rows make groups of unequal sizes.
+            sizes=lambda width: {"N": 7 if width == 2 else 4},
             ranks=range(1),
             widest=17,
         ),

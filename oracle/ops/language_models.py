@@ -41,9 +41,10 @@ _LINEAR = Form(
     of_projection(plain.stable_indices, 1),
     divisor=kept_weight,
     scale=projection_scale,
-    sizes=lambda width: {"C": 3},
+    # Either many features or many classes: both at once are too dear.
+    sizes=lambda width: {"C": 3} if width < 1000 else {"C": width, "D": 2},
     ranks=range(2),
-    widest=129,
+    widest=1031,
     label="class indices",
 )
 LINEAR_CROSS_ENTROPY = Op(
@@ -83,9 +84,9 @@ def stable_z_loss(
 
 
 def z_loss_scale(order: int, size: Array, z_loss: float, softcap: float | None) -> Any:
-    """Capped logits are rounded before the softmax sees them, which every derivative feels."""
+    """Capped logits are rounded before the softmax sees them, and so is the logsumexp: every derivative feels it."""
     logits = np.clip(size, 1, softcap)
-    return (logits if softcap or not order else 1) + z_loss * logits ** max(2 - order, 1)
+    return (logits if softcap or not order else 1) + z_loss * logits**2
 
 
 Z_LOSS = Op(
