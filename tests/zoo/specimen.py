@@ -1,7 +1,10 @@
 """The fault zoo's register: implementations that are known to be faulty, and known to be correct."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+
+import torch
 
 
 @dataclass(frozen=True)
@@ -45,3 +48,33 @@ def reduce(losses, reduction):
 def widened(x):
     """Half precision is computed in float32, as kernels do."""
     return x.float() if x.element_size() < 4 else x
+
+
+def in_float32(function):
+    """The function as a kernel runs it: half precision is widened on loading, and rounded once on storing."""
+
+    @functools.wraps(function)
+    def kernel(*args, **kwargs):
+        def load(x):
+            return widened(x) if torch.is_tensor(x) and x.is_floating_point() else x
+
+        return function(*map(load, args), **{name: load(x) for name, x in kwargs.items()}).to(args[0].dtype)
+
+    return kernel
+
+
+def with_slope(value, slope):
+    """A pointwise function with a backward pass written by hand, as a fused kernel has."""
+
+    class Fused(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, *others):
+            ctx.x, ctx.others = x, others
+            return value(x, *others)
+
+        @staticmethod
+        @torch.autograd.function.once_differentiable
+        def backward(ctx, grad):
+            return grad * slope(ctx.x, *ctx.others), *[None] * len(ctx.others)
+
+    return Fused.apply
