@@ -10,6 +10,7 @@ from oracle.adapters.user import Implementation
 from oracle.cases.scope import Scope
 from oracle.dtypes import DType
 from oracle.errors import OracleError, unknown
+from oracle.garbage import rare_collections
 from oracle.judge.examine import Examiner
 from oracle.judge.ledger import Ledger
 from oracle.judge.trial import Trial
@@ -84,6 +85,7 @@ def _like(job: Job, op: Op, form: Form) -> Adapter | None:
     return backend.adapter(op, form, job.device)
 
 
+@rare_collections()
 @np.errstate(all="ignore")
 def run_job(job: Job) -> Done:
     op = resolve_op(job.op)

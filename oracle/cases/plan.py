@@ -15,7 +15,7 @@ from oracle.cases.scope import Scope
 from oracle.constraints import option_violations, shape_violations, violations
 from oracle.domains import Classes
 from oracle.dtypes import DType
-from oracle.probe import Kind
+from oracle.probe import Kind, Probe
 from oracle.spec import Batching, Scalar, Shape
 from oracle.units import COTANGENT, Units, described, direction
 
@@ -137,7 +137,9 @@ class Plan:
         if self.form.main.core and (width := min(self.form.widest, 50257)) > _WIDTHS[-1]:
             exact = self.scope.dtype is DType.FLOAT64 or self.form.stable is None
             units = points.wide_units(self.drawer("wide", width=4099 if exact else width), 2)
-            yield self._case(units, self.form.batch(2), kinds=FIRST_ORDER, bulk=not exact)
+            # The slope by the partner of a masked logit is infinite, which only exact arithmetic can tell.
+            focus = Probe(Kind.GRAD, self.form.main.name) if self.form.main.masked and not exact else None
+            yield self._case(units, self.form.batch(2), kinds=FIRST_ORDER, bulk=not exact, focus=focus)
         if "reduction" in self.form.options and self.form.ranks.stop > 1:
             mean = self.default_reduction()
             length = _LONG // (1 if self.form.widest > _WIDTHS[-1] else 16) // self.scope.width(1)

@@ -12,6 +12,7 @@ import typer
 
 from oracle import cli
 from oracle.errors import OracleError
+from oracle.garbage import rare_collections
 
 app = typer.Typer(
     help="Check a loss or an activation against exact mathematics, in value and in gradient.",
@@ -33,7 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         words = list(sys.argv[1:] if arguments is None else arguments)
-        return int(app(words or ["--help"], "python -m oracle", standalone_mode=False) or 0)
+        with rare_collections():
+            return int(app(words or ["--help"], "python -m oracle", standalone_mode=False) or 0)
     except OracleError as error:
         return _refuse(str(error))
     except (typer.Abort, KeyboardInterrupt):

@@ -32,6 +32,8 @@ class _Cause:
     flaw: Flaw
     finding: Finding
     form: str
+    #: Most points of a large case have it, so it is no local fault.
+    pervasive: bool = False
     positions: list[Array] = field(default_factory=list)
     clear: list[Array] = field(default_factory=list)
     excess: float = 0.0
@@ -47,6 +49,8 @@ class _Cause:
         if not related or outcome.case.form.label != self.form:
             return np.zeros(len(positions), bool)
         vague = flaw.verdict is Verdict.WRONG and flaw.sign in _VAGUE
+        if self.pervasive and not flaw.sign.at_landmark:
+            return np.ones(len(positions), bool)
         if flaw.sign is self.flaw.sign and not vague:
             return np.ones(len(positions), bool)
         # Among many points, a landmark's sign is reliable; among few, its neighbours may just be missing.
@@ -166,7 +170,9 @@ class Ledger:
         key = (finding.verdict, finding.sign, finding.needs, finding.shared, outcome.case.form.label)
         cause = next((each for each in account.causes if key == (*_key(each.finding), each.form)), None)
         if cause is None:
-            account.causes.append(cause := _Cause(flaw, finding, outcome.case.form.label))
+            points = len(self._distinct(outcome.case)[0])
+            pervasive = flaw.sign is Sign.MISMATCH and 32 < points < 2 * len(rows)
+            account.causes.append(cause := _Cause(flaw, finding, outcome.case.form.label, pervasive))
         cause.add(positions, excess)
         return True
 

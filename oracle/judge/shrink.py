@@ -23,8 +23,9 @@ from oracle.verdict import Verdict
 
 #: How many calls of a new shape a witness may take.
 _BUDGET = {Cost.NOTHING: 80, Cost.JIT: 16, Cost.BUILD: 2}
-#: How many candidates a `wrong` witness may take in all. Other verdicts get fewer.
-_TRIES = 120
+#: How many candidates a `wrong` witness may take in all, counting a large one once for every so many units.
+#: Other verdicts get fewer.
+_TRIES, _UNITS_PER_TRY = 800, 4096
 _COUNTS = (2, 3, 4, 8, 16, 17, 32, 33, 64, 65, 129, 257, 1025, 2049, 4097, 1 << 14, 1 << 16, 1 << 18)
 
 
@@ -119,6 +120,9 @@ class Shrinker:
                 self._first(self._copies(case, self._row))
         elif case.units.width > DEAR_WIDTH:
             self._first(self._slices(case))
+        elif case.bulk:
+            # The gradient of a shared tensor sums over every unit, and mpmath would take minutes for them all.
+            self._first(case.with_units(case.units.take(slice(count))) for count in _COUNTS if count < len(case.units))
         if not self.confirmed:
             return self._confirm_in_place()
         for step in (self._manner, self._settings, self._fewer, self._settings, self._narrower, self._seeds):
@@ -184,10 +188,10 @@ class Shrinker:
             tuple(case.options.items()),
             tuple((key, x.shape) for key, x in case.arrays.items()),
         )
-        if shape not in self._shapes and len(self._shapes) >= self._budget:
+        if self._tries <= 0 or (shape not in self._shapes and len(self._shapes) >= self._budget):
             return False
         self._shapes.add(shape)
-        self._tries -= 1
+        self._tries -= 1 + len(case.units) // _UNITS_PER_TRY
         # One plain number is where most witnesses end, so a draft of it would only be compiled twice.
         final = final or (case.arrays[case.form.main.name].size == 1 and case.settings <= {"reduction"})
         focus = None if self._flaw.sign is Sign.MUTATION else self._probe

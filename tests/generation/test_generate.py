@@ -21,7 +21,7 @@ def broken_by(sample):
 
 
 def settings(sample):
-    options = {name: repr(value) for name, value in sample.options.items()}
+    options = {name: repr(value) for name, value in {**sample.form.defaults, **sample.options}.items()}
     present = {name: name in sample.tensors for name in sample.form.tensors}
     return {"dtype": sample.dtype, **options, **present}
 
