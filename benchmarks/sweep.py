@@ -5,13 +5,11 @@ All rows are of bce_with_logits with target 1, in value and in gradient.
 
 import argparse
 import os
-import subprocess
-import sys
-import time
 from collections.abc import Callable
 
 import mpmath
 import numpy as np
+from measuring import against, header, python, row, seconds
 
 import oracle
 from oracle.case import Case
@@ -43,20 +41,6 @@ print(apart)
 SWEEP = "-m oracle sweep bce_with_logits --dtype float32 --backend torch --set target=1 --no-resume"
 
 
-def seconds(work: Callable[[], object], repeats: int = 1) -> float:
-    """The best of some runs."""
-    times = []
-    for _ in range(repeats):
-        started = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - started)
-    return min(times)
-
-
-def process(*arguments: object) -> float:
-    return seconds(lambda: subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True))
-
-
 def sigmoid(x: mpmath.mpf) -> mpmath.mpf:
     return 1 / (1 + mpmath.exp(-x))
 
@@ -86,14 +70,16 @@ def judge_exactly(inputs: np.ndarray) -> None:
         grade(observed, expectations[probe], DType.FLOAT64)
 
 
-def row(work: str, ours: str, peer: str, ratio: float, target: str, met: bool) -> None:
-    print(f"| {work} | {ours} | {peer} | {ratio:.3g}x | {target} | {'met' if met else 'missed'} |", flush=True)
-
-
 def rate_rows(work: str, rate: float, loops: dict[str, float], target: int) -> None:
     for name, peer in loops.items():
         theirs = f"{peer:,.0f} points/s, with {name}"
-        row(work, f"{rate:,.0f} points/s", theirs, rate / peer, f"at least {target}x", rate >= target * peer)
+        row(
+            work,
+            f"{rate:,.0f} points/s",
+            theirs,
+            f"{rate / peer:.3g}",
+            against(f"at least {target}", rate >= target * peer),
+        )
 
 
 def main() -> None:
@@ -102,12 +88,13 @@ def main() -> None:
     quick = parser.parse_args().quick
     # A cached result would not be judging.
     os.environ["LOSS_ORACLE_CACHE"] = "off"
-    print("| work | oracle | peer | ratio | target | |\n|---|---|---|---|---|---|")
+    header("work", "oracle", "peer", "ratio", "target")
 
     first, stop = (0x3F80_0000, 0x3F90_0000) if quick else (0, 1 << 32)
-    ours, peer = process(*SWEEP.split(), *["--range", "1,1.125"] * quick), process("-c", PEER, first, stop)
+    ours, peer = python(*SWEEP.split(), *["--range", "1,1.125"] * quick), python("-c", PEER, first, stop)
     work = f"float32 sweep of {stop - first:,} inputs, whole process"
-    row(work, f"{ours:.1f} s", f"{peer:.1f} s", ours / peer, "at most 0.5x", ours <= peer / 2)
+    ratio, figures = ours.seconds / peer.seconds, (f"{x.seconds:.1f} s, {x.peak / 1e9:.2f} GB" for x in (ours, peer))
+    row(work, *figures, f"{ratio:.2f}", against("at most 0.5", ratio <= 0.5))
 
     inputs = np.random.default_rng(0).normal(0, 10, 512 if quick else 16_384)
     loops = {name: mpmath_rate(inputs[::8], gradient) for name, gradient in GRADIENTS.items()}

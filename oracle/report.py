@@ -95,8 +95,9 @@ class Report(Reported):
         groups: dict[object, list[tuple[Result, Finding]]] = {}
         for result, finding in self._ranked():
             # Without a sign that says more, only the options tell one fault from another.
-            needs = finding.needs if finding.sign in ("wrong-number", "exception", "non-finite") else ()
-            key = (result.op, result.backend, finding.verdict, finding.sign, finding.fails, needs)
+            needs = finding.needs if finding.sign in ("wrong-number", "non-finite") else ()
+            message = str(finding.observed)[:40] if finding.sign == "exception" else ""
+            key = (result.op, result.backend, finding.verdict, finding.sign, finding.fails, needs, message)
             groups.setdefault(key, []).append((result, finding))
         return [Cause(tuple(members)) for members in groups.values()]
 

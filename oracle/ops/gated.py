@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from oracle.dtypes import Array
 from oracle.exact import Real, erfc, exp, log, pi, sigmoid, sqrt, tanh
 from oracle.lazy import jax, jnp
 from oracle.ops import stable
@@ -24,6 +25,11 @@ def stable_gelu(input: Floats) -> Floats:
     return input * jax.scipy.special.erfc(-input / math.sqrt(2)) / 2
 
 
+def gate_scale(order: int, size: Array) -> Array:
+    """The slope of a sigmoid or tanh gate is a difference from 1, whose rounding x multiplies until it saturates."""
+    return np.clip(size / 2, 1, 20) ** order if order else np.maximum(1, size)
+
+
 def tanh_gelu(input: Real) -> Real:
     """x (1 + tanh(√(2/π) (x + 0.044715 x³))) / 2"""
     return input * (1 + tanh(sqrt(2 / pi()) * (input + CUBIC * input**3))) / 2
@@ -39,7 +45,7 @@ GELU = Op(
     "gelu",
     (
         Form((INPUT, selector("approximate", "none", default=True)), gelu, stable_gelu, label="exact"),
-        Form((INPUT, selector("approximate", "tanh")), tanh_gelu, stable_tanh_gelu, label="tanh"),
+        Form((INPUT, selector("approximate", "tanh")), tanh_gelu, stable_tanh_gelu, scale=gate_scale, label="tanh"),
     ),
 )
 GELU_BACKWARD = backward(GELU, "gelu_backward", "grad_output self approximate")
@@ -50,7 +56,7 @@ def silu(input: Real) -> Real:
     return input * sigmoid(input)
 
 
-SILU = Op("silu", (Form((INPUT,), silu, lambda input: input * stable.sigmoid(input)),), ("swish",))
+SILU = Op("silu", (Form((INPUT,), silu, lambda input: input * stable.sigmoid(input), scale=gate_scale),), ("swish",))
 SILU_BACKWARD = backward(SILU, "silu_backward", "grad_output self")
 
 
@@ -59,7 +65,7 @@ def mish(input: Real) -> Real:
     return input * tanh(log(1 + exp(input)))
 
 
-MISH = Op("mish", (Form((INPUT,), mish, lambda input: input * stable.tanh(stable.softplus(input))),))
+MISH = Op("mish", (Form((INPUT,), mish, lambda input: input * stable.tanh(stable.softplus(input)), scale=gate_scale),))
 MISH_BACKWARD = backward(MISH, "mish_backward", "grad_output self")
 
 

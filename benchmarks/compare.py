@@ -1,0 +1,98 @@
+"""`compare` beside a script over OpInfo's samples, as whole processes: python benchmarks/compare.py [--all PATH]
+
+With --all it also times `compare --all` from an empty cache, and leaves its JSON at PATH.
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+from pathlib import Path
+
+from measuring import Cost, against, header, python, row
+
+PEER = """
+import torch
+from torch.autograd import gradcheck, gradgradcheck
+from torch.testing._internal.common_methods_invocations import op_db
+
+(info,) = [each for each in op_db if each.name == "nn.functional.binary_cross_entropy_with_logits"]
+for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+    for sample in info.sample_inputs("cpu", dtype, requires_grad=True):
+        def call(input):
+            return info.op(input, *sample.args, **sample.kwargs)
+
+        result = call(sample.input)
+        result.sum().backward()
+        wide = {key: x.double() if torch.is_tensor(x) else x for key, x in sample.kwargs.items()}
+        torch.isclose(result.double(), info.op(sample.input.double(), sample.args[0].double(), **wide))
+        if dtype is torch.float64:
+            gradcheck(call, sample.input, check_forward_ad=True)
+            gradgradcheck(call, sample.input)
+"""
+OWN = """import torch.nn.functional as F
+
+
+def loss(input, target):
+    return -(target * F.logsigmoid(input) + (1 - target) * F.logsigmoid(-input))
+"""
+#: The flags, and the targets for the first and for a repeat run as ratios to the peer.
+RUNS = {"--backend torch": (1, 0.5), "--impl own.py:loss": (1, 0.5), "--backend torch,jax": (None, 1)}
+ROUNDS = 3
+
+
+def median(costs: list[Cost]) -> Cost:
+    return Cost(statistics.median(each.seconds for each in costs), max(each.peak for each in costs))
+
+
+def fewest_points(path: Path) -> int:
+    points: dict[str, int] = {}
+    for result in json.loads(path.read_text())["results"]:
+        points[result["backend"]] = points.get(result["backend"], 0) + result["points"] * (
+            result["quantity"] == "value"
+        )
+    return min(points.values())
+
+
+def one_op(folder: Path) -> None:
+    (folder / "own.py").write_text(OWN)
+    peers, costs, points = [], {(flags, run): [] for flags in RUNS for run in ("first", "repeat")}, {}
+    for turn in range(ROUNDS):
+        peers.append(python("-c", PEER))
+        for (flags, _), own in costs.items():
+            command = f"-m oracle compare bce_with_logits {flags} --json out.json"
+            own.append(python(*command.split(), cache=folder / f"{turn}{flags}", folder=folder))
+            points[flags] = fewest_points(folder / "out.json")
+    peer = median(peers)
+    header("`compare bce_with_logits`", "run", "points per backend", "seconds", "GB", "time / peer's", "target")
+    row("the peer: OpInfo", "", "26 samples", f"{peer.seconds:.1f}", f"{peer.peak / 1e9:.2f}", "1", "")
+    for (flags, run), own in costs.items():
+        cost, most = median(own), RUNS[flags][run == "repeat"]
+        ratio = cost.seconds / peer.seconds
+        absolute = against("15 s, 1.5 GB", cost.seconds <= 15 and cost.peak <= 1.5e9)
+        target = against(f"{most}", ratio <= most) if most else absolute
+        figures = f"{points[flags]:,}", f"{cost.seconds:.1f}", f"{cost.peak / 1e9:.2f}", f"{ratio:.2f}"
+        row(f"`{flags}`", run, *figures, target)
+
+
+def every_op(folder: Path, path: Path) -> None:
+    header("`compare --all`", "seconds", "GB", "target")
+    for run in ("first", "repeat"):
+        cost = python("-m", "oracle", "compare", "--all", "--json", path, cache=folder / "all")
+        met = cost.seconds <= 300 and cost.peak <= 4e9
+        row(run, f"{cost.seconds:.0f}", f"{cost.peak / 1e9:.2f}", against("300 s, 4 GB", met))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--all", type=Path, metavar="PATH")
+    path = parser.parse_args().all
+    with tempfile.TemporaryDirectory() as name:
+        one_op(Path(name))
+        if path:
+            print()
+            every_op(Path(name), path)
+
+
+if __name__ == "__main__":
+    main()
