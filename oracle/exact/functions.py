@@ -91,7 +91,8 @@ def either(documented: Operand, other: Operand) -> Real:
     """Two readings that are both defensible. The first is the exact one, and the second a `convention`."""
     run = current.get()
     run.near[:] = True
-    return real(other if run.lean > 0 else documented)
+    # Leaning up is what takes a `>` into the branch that holds this, and there it must reach the documented one.
+    return real(other if run.lean < 0 else documented)
 
 
 def anything() -> Real:
