@@ -1,39 +1,21 @@
 import html
 import json
 import re
-import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
+import mpmath
 import pytest
+import torch
 
 import oracle
-from tests.render.subjects import HOSTILE
+from tests.render.subjects import HOSTILE, abs_form
 
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
-CELL = """
-import jax, jax.numpy as jnp, mpmath, torch, oracle
-torch.set_default_dtype(torch.float64)
-torch.set_grad_enabled(False)
-jax.config.update("jax_enable_x64", False)
-
-def settings():
-    return (torch.get_default_dtype(), torch.is_grad_enabled(), torch.get_num_threads(), torch.get_rng_state().tolist(),
-            dict(jax.config.values), mpmath.mp.prec)
-
-def in_torch(input):
-    return (input + input.abs()) / 2 * torch.sigmoid(input) + input.clamp(max=0) * torch.sigmoid(input)
-
-def in_jax(input):
-    return input * jax.nn.sigmoid(input)
-
-before = settings()
-kink = next(x for x in oracle.compare("silu", in_torch, dtype="float32").findings if x.sign == "false-kink")
-assert "def in_torch" in kink.repro
-assert oracle.plot.landmark("silu", in_jax, dtype="float64")._repr_png_().startswith(b"\\x89PNG")
-assert settings() == before
-"""
 
 
 def shown(record):
@@ -110,11 +92,21 @@ def test_without_pandas_the_error_gives_the_remedy(kinked, monkeypatch):
         kinked.to_dataframe()
 
 
-def test_a_cells_functions_are_checked_and_its_settings_kept(tmp_path, monkeypatch):
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    shell = "import sys, IPython; IPython.InteractiveShell.instance().run_cell(sys.argv[1]).raise_error()"
-    ran = subprocess.run([sys.executable, "-c", shell, CELL], capture_output=True, text=True, cwd=tmp_path)
-    assert ran.returncode == 0, ran.stdout + ran.stderr
+def test_a_notebooks_settings_neither_matter_nor_change(request):
+    def settings():
+        of_torch = torch.get_default_dtype(), torch.is_grad_enabled(), torch.get_num_threads()
+        return of_torch, torch.get_rng_state().tolist(), dict(jax.config.values), jnp.ones(1).dtype, mpmath.mp.prec
+
+    request.addfinalizer(partial(torch.set_default_dtype, torch.get_default_dtype()))
+    torch.set_default_dtype(torch.float64)
+    with torch.no_grad(), jax.enable_x64(False):
+        before = settings()
+        report = oracle.compare("bce_with_logits", abs_form, dtype="float32")
+        figure = oracle.plot.landmark("silu", lambda input: input * jax.nn.sigmoid(input), dtype="float64")
+        assert settings() == before
+    assert (report.findings[0].sign, report.findings[0].observed) == ("false-kink", [1])
+    assert [text.get_text() for text in figure.legends[0].texts][:2] == ["exact", "impl"]
+    assert not any(axes.texts for axes in figure.axes)
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
