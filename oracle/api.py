@@ -54,7 +54,7 @@ def compare(
     settings = {"device": device, "strict": strict, "like": like, "seed": seed, "values_only": values_only}
     own: dict[str, Any] = {"impl_dir": impl_dir, "framework": framework, "rename": rename, "limits": limits}
     if inputs is not None:
-        from oracle.batch_jobs import compare_batch
+        from oracle.batches.jobs import compare_batch
 
         if all:
             raise OracleError("a batch is the input of one op; name it in place of --all")

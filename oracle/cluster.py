@@ -59,7 +59,7 @@ def run_on_cluster(
 ) -> Iterator[tuple[int, R]]:
     """Each job's index and result, as they finish. The cluster sets the number of workers, not `isolation`."""
     if importlib.util.find_spec("distributed") is None:
-        raise OracleError('--scheduler needs Dask; install it: pip install "loss-oracle[dask]"')
+        raise OracleError("--scheduler needs Dask; install it: pip install distributed")
     from distributed import CancelledError, KilledWorker
 
     origin = _Origin(_versions(), os.getcwd(), {path: _digest(path) for job in jobs for path in _named_files(job)})

@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 import oracle
-from oracle import batch, batch_jobs
+from oracle.batches import batch, jobs
 
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    for module in (batch, batch_jobs):
+    for module in (batch, jobs):
         monkeypatch.setattr(module, "CHUNK", 8 * 600)
 
 

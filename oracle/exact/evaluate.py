@@ -60,7 +60,8 @@ class Evaluation:
 
     def __init__(self, count: int) -> None:
         self.results: dict[Probe, Array] = {}
-        self.tied, self.near, self.open, self.undefined, self.unsettled = np.zeros((5, count), bool)
+        self.tied, self.open, self.undefined, self.unsettled = np.zeros((4, count), bool)
+        self.near = np.zeros(count, int)
         self.bits = 0
 
     def record(self, index: Array, results: Mapping[Probe, Array], run: Run) -> None:
@@ -79,7 +80,9 @@ class Evaluation:
         return np.moveaxis(values, -1, 0)
 
 
-def settle(points: Points, probes: Sequence[Probe], dtype: DType, lean: int = 0, start: int = 0) -> Evaluation:
+def settle(
+    points: Points, probes: Sequence[Probe], dtype: DType, lean: tuple[int, ...] = (), start: int = 0
+) -> Evaluation:
     """Evaluate in ball arithmetic, from `start` bits up. What the last rung leaves open stays `unsettled`."""
     evaluation, index = Evaluation(len(points)), np.arange(len(points))
     for bits in (bits for bits in LADDER if bits >= start):
@@ -99,7 +102,7 @@ def evaluate(
     arithmetic: Arithmetic,
     dtype: DType,
     into: Evaluation,
-    lean: int = 0,
+    lean: tuple[int, ...] = (),
 ) -> None:
     """One pass over the points at `index`."""
     step = max(1, _PASS_SIZE // max(array[..., 0].size for array in points.reals.values()))

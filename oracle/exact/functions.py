@@ -90,9 +90,9 @@ def norm(x: Real) -> Real:
 def either(documented: Operand, other: Operand) -> Real:
     """Two readings that are both defensible. The first is the exact one, and the second a `convention`."""
     run = current.get()
-    run.near[:] = True
+    run.near[:] = np.maximum(run.near, 1)
     # Leaning up is what takes a `>` into the branch that holds this, and there it must reach the documented one.
-    return real(other if run.lean < 0 else documented)
+    return real(other if run.lean[:1] == (-1,) else documented)
 
 
 def anything() -> Real:

@@ -153,8 +153,7 @@ class Real:
         if self.inexact or other.inexact:
             gap, blur = np.abs(margin.astype(float)), 2 * run.dtype.eps * (self.blur + other.blur)
             near = (gap < blur) & np.isfinite(blur) | (gap > 0) & (gap < run.dtype.tiny)
-            run.near |= anywhere(near)
-            return np.where(near, run.lean or sign, sign)
+            return run.leaning(near, sign)
         return sign
 
     @cached_property

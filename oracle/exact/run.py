@@ -18,23 +18,29 @@ class Fork(BaseException):
 class Run:
     """Each mask has one entry per point."""
 
-    def __init__(self, arithmetic: Arithmetic, count: int, dtype: DType, lean: int) -> None:
+    def __init__(self, arithmetic: Arithmetic, count: int, dtype: DType, lean: tuple[int, ...]) -> None:
         self.arithmetic = arithmetic
         self.dtype = dtype
         #: Errors below this cannot matter in the dtype.
         self.floor = dtype.tiny * 2.0**-62
-        #: If not 0, the sign given to every comparison that rounding in the dtype could flip.
+        #: The signs given to a point's first, second, ... comparison that rounding in the dtype could flip.
         self.lean = lean
         #: A comparison was an exact tie, or a pole was hit: the point may be a kink or a jump.
         self.tied = np.zeros(count, bool)
-        #: Rounding in the dtype could flip a comparison.
-        self.near = np.zeros(count, bool)
+        #: How many comparisons rounding in the dtype could flip.
+        self.near = np.zeros(count, int)
         #: Mathematics has no answer.
         self.open = np.zeros(count, bool)
         #: The formula left its domain.
         self.undefined = np.zeros(count, bool)
         #: More precision is needed.
         self.unsettled = np.zeros(count, bool)
+
+    def leaning(self, near: Array, sign: Array) -> Array:
+        """The signs of a comparison, where those that are `near` may go either way."""
+        leaned = np.take(self.lean, self.near, mode="wrap") if self.lean else sign
+        self.near += anywhere(near)
+        return np.where(near, leaned, sign)
 
 
 def anywhere(mask: Array) -> Array:

@@ -70,7 +70,7 @@ def _group(units: Units, probes: Sequence[Probe], dtype: DType, sensitive: bool)
         ]
         points = _displaced(centre, [{}, *moves])
     found = settle(points, probes, dtype)
-    tied, near = found.tied[:count] & ~units.non_finite, found.near[:count] & ~units.non_finite
+    tied, flips = found.tied[:count] & ~units.non_finite, found.near[:count] * ~units.non_finite
     for probe in probes:
         known, results = truth[probe], found.results[probe]
         grid = results.reshape(*results.shape[:-1], -1, count)
@@ -82,14 +82,16 @@ def _group(units: Units, probes: Sequence[Probe], dtype: DType, sensitive: bool)
         usable = column(~(found.undefined | found.unsettled)[count:].reshape(-1, count), changes)
         # A step across a kink or a jump says nothing about the local slope.
         limit = 2.0**30 * dtype.eps * (1 + np.abs(known.value) + column(np.abs(units.position), known.value))
-        usable = usable & np.isfinite(changes) & ~(column(tied | near, known.value) & (changes > limit))
+        usable = usable & np.isfinite(changes) & ~(column(tied | (flips > 0), known.value) & (changes > limit))
         parts = np.split(np.where(usable, changes, 0), np.cumsum([len(nudge.steps) for nudge in wanted]))
         for nudge, part in zip(wanted, parts, strict=False):
             known.slack[:] += nudge.combine.reduce(part)
         known.slack[(found.unsettled | found.undefined)[:count]] = np.nan
     if tied.any():
         _look_from_each_side(units.take(tied), centre.take(np.flatnonzero(tied)), np.flatnonzero(tied), truth, dtype)
-    for lean in (-1, 1) if near.any() else ():
+    for lean in ((-1,), (1,), (-1, 1), (1, -1)):
+        if not (near := flips >= len(lean)).any():
+            break
         leaning = settle(centre.take(np.flatnonzero(near)), probes, dtype, lean)
         for probe in probes:
             other = leaning.floats(probe)

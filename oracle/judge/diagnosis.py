@@ -9,7 +9,7 @@ from oracle.cases.scope import LAYOUTS
 from oracle.constraints import violations
 from oracle.judge.examine import Examiner
 from oracle.judge.outcome import Flaw, Outcome
-from oracle.judge.signs import Sign, usual
+from oracle.judge.signs import Sign, magnitudes, usual
 from oracle.probe import Kind
 from oracle.verdict import CONVENTION, Verdict
 
@@ -41,6 +41,9 @@ class Diagnosis:
             sign = Sign.MISMATCH
         if sign.family is Sign.MISMATCH and self._needs_the_offset():
             return Sign.OFFSET
+        # Only an input whose square overflows shows it. In float16 that is no larger than a clamp might be.
+        if sign is Sign.SATURATION and magnitudes(case.units)[0].max(initial=0) > max(case.dtype.max**0.5, 1e9):
+            return Sign.OVERFLOW
         # In a row, other directions reach other elements, so only the cotangent of a gradient tells.
         telling = self._witness.probe.kind is Kind.GRAD or not case.form.main.core
         if seeded and telling and sign is Sign.MISMATCH and numbers.excess.max() > 2:

@@ -23,6 +23,7 @@ from oracle.verdict import CONVENTION, GRADES, Verdict
 _CLEAR = 2
 #: A quantity with this many causes is broken through and through, and more would only bury the first.
 _MOST_CAUSES = 8
+_FEW = 16
 #: Two unrelated faults can share these signs, so only where they happen tells them apart.
 _VAGUE = (Sign.MISMATCH, Sign.SLIGHT, Sign.SATURATION, Sign.NON_FINITE, Sign.OVERFLOW, Sign.SINGULAR)
 
@@ -37,6 +38,8 @@ class _Cause:
     positions: list[Array] = field(default_factory=list)
     clear: list[Array] = field(default_factory=list)
     excess: float = 0.0
+    #: Other flaws that have turned out to be this cause.
+    kin: set[Flaw] = field(default_factory=set)
 
     def add(self, positions: Array, excess: Array) -> None:
         self.positions.append(positions)
@@ -45,13 +48,13 @@ class _Cause:
 
     def explains(self, outcome: Outcome, flaw: Flaw, positions: Array, excess: Array) -> Array:
         """Which of the points can be put down to this cause without a closer look."""
-        related = flaw.resembles(self.flaw) and set(self.finding.needs) <= features(outcome.case)
+        related = any(map(flaw.resembles, (self.flaw, *self.kin))) and set(self.finding.needs) <= features(outcome.case)
         if not related or outcome.case.form.label != self.form:
             return np.zeros(len(positions), bool)
         vague = flaw.verdict is Verdict.WRONG and flaw.sign in _VAGUE
         if self.pervasive and not flaw.sign.at_landmark:
             return np.ones(len(positions), bool)
-        if flaw.sign is self.flaw.sign and not vague:
+        if (flaw.sign is self.flaw.sign or flaw in self.kin) and not vague:
             return np.ones(len(positions), bool)
         # Among many points, a landmark's sign is reliable; among few, its neighbours may just be missing.
         if flaw.sign.at_landmark and len(outcome.case.units) > 256:
@@ -124,7 +127,8 @@ class Ledger:
             ulps = numbers.error / outcome.case.dtype.ulp(np.nan_to_num(expected.exact))
         ulps[numbers.grades == CONVENTION] = 0
         account.max_ulp = max(account.max_ulp, float(ulps.max(initial=0)))
-        if outcome.by_unit:
+        # The many small calls that try shapes and manners add nothing to a picture, unless they go wrong.
+        if outcome.by_unit and (len(worst) > _FEW or worst.any()):
             self._sketch(account.sketcher, outcome.case, ulps, np.where(unsettled, -1, worst))
 
     def _sketch(self, sketcher: Sketcher, case: Case, ulps: Array, ranks: Array) -> None:
@@ -173,6 +177,7 @@ class Ledger:
             points = len(self._distinct(outcome.case)[0])
             pervasive = flaw.sign is Sign.MISMATCH and 32 < points < 2 * len(rows)
             account.causes.append(cause := _Cause(flaw, finding, outcome.case.form.label, pervasive))
+        cause.kin |= {flaw} if not flaw.sign.at_landmark else set()
         cause.add(positions, excess)
         return True
 

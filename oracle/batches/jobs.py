@@ -10,9 +10,11 @@ import numpy as np
 
 from oracle.adapters.whole_call import WholeCase, whole_value
 from oracle.api import report_of, run_jobs
-from oracle.batch import CHUNK, Batch
-from oracle.batch_trial import BatchTrial, is_screened
-from oracle.batch_witness import BatchFinding, Tracker, narrowed
+from oracle.batches.batch import CHUNK, Batch
+from oracle.batches.files import read_tensors, reading_source
+from oracle.batches.sieve import Total
+from oracle.batches.trial import BatchTrial, is_screened
+from oracle.batches.witness import BatchFinding, Tracker, narrowed
 from oracle.case import Case
 from oracle.cases.plan import FIRST_ORDER
 from oracle.errors import OracleError
@@ -28,9 +30,7 @@ from oracle.report import Report
 from oracle.request import Job, Names, listed, requested, resolve_op
 from oracle.results import Finding, Result
 from oracle.runner import Done, NotOffered, examiner_of
-from oracle.sieve import Total
 from oracle.spec import Batching, Options, Scalar
-from oracle.tensor_files import read_tensors, reading_source
 from oracle.verdict import Verdict
 from oracle.workers import Isolation
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from oracle.arguments import refuse
-from oracle.batch import Batch, Chunk, with_cotangent
-from oracle.batch_witness import EXACT_SIZE, BatchFinding, Tracker, narrowed, screened, size_of
+from oracle.batches.batch import Batch, Chunk, with_cotangent
+from oracle.batches.sieve import Excess, Total, sift
+from oracle.batches.witness import EXACT_SIZE, BatchFinding, Tracker, narrowed, screened, size_of
 from oracle.case import Case
 from oracle.constraints import domain_violations
 from oracle.dtypes import Array, DType
@@ -22,7 +23,6 @@ from oracle.judge.witness import arguments, script
 from oracle.observation import Failure, Reading, Why
 from oracle.probe import VALUE, Probe
 from oracle.results import Finding
-from oracle.sieve import Excess, Total, sift
 from oracle.spec import Options
 from oracle.units import divisor, per_unit
 from oracle.verdict import ACCURATE, CONVENTION, GRADES, IMPRECISE, WRONG, Verdict

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from oracle.arguments import bind
+from oracle.batches.files import as_native
 from oracle.case import Case
 from oracle.cases.plan import FIRST_ORDER
 from oracle.dtypes import STANDARD, Array, DType
 from oracle.errors import OracleError, summary, unknown
 from oracle.spec import Form, Op, Options, Scalar, Shape, Tensor, parameter_names
-from oracle.tensor_files import as_native
 from oracle.units import COTANGENT, Units, divisor, flatten, split_shape, unflatten
 
 #: Elements of the main tensor in one chunk. The judge's float64 copies of so many stay in the CPU's cache.
