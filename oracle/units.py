@@ -143,7 +143,8 @@ class Units:
         """The units with a NaN or infinite input, other than a masked entry beside finite ones."""
         found = np.zeros(len(self), bool)
         for name, array in self.reals.items():
-            bad = ~np.isfinite(array)
+            if not (bad := ~np.isfinite(array)).any():
+                continue
             if self.form.tensors[name].masked:
                 bad &= (array != -np.inf) | (array.ndim > 1 and bad.all(axis=-1, keepdims=True))
             found |= per_unit(bad, np.logical_or, False)
