@@ -120,6 +120,7 @@ def _out(op: Op, form: Form) -> Callee | None:
                 ]
                 parameters.sort(key=lambda text: "=" in text)
                 passed = ", ".join(f"{x}={y}" for x, y in values.items())
-                body = f"torch.ops.aten.{name}.{overload}({passed}, {outs[0]}=out)"
+                # Some reducing kernels keep their terms in `out` first, and warn from C++ unless it is empty.
+                body = f"torch.ops.aten.{name}.{overload}({passed}, {outs[0]}=out if out.ndim else out.resize_(0))"
                 return _callee(form, "with_out", f"def with_out({', '.join(parameters)}, *, out):\n    return {body}")
     return None

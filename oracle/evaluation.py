@@ -96,7 +96,7 @@ def _observer(adapter: Adapter) -> Callable[[Case, Probe], Array]:
             raise _Missing(f"takes no {lacking[0]}")
         for name, value in offer.pins.items():
             if case.options.get(name) != value and (name == "reduction" or name in case.settings):
-                raise _Missing(f"it means {name}={value}")
+                raise _Missing(f"it computes only {name}={value}; pass that")
         results = call(adapter, case, [probe]).results
         result = results.get(probe, next(iter(results.values())))
         if isinstance(result, Failure) or probe not in results:

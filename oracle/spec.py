@@ -12,6 +12,8 @@ from enum import Enum, auto
 from functools import cache, cached_property
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
+
 from oracle.display import Displayed
 from oracle.domains import REAL, WEIGHT, Domain, Interval
 
@@ -120,6 +122,11 @@ def along_dim(dim: int) -> Shape:
 def bounded() -> int:
     """The scale of an op whose value and derivatives are never large."""
     return 1
+
+
+def product_gain(size: Any) -> Any:
+    """The slope of a sigmoid is a difference from 1, whose rounding a factor x magnifies until it saturates."""
+    return np.where(size < 40, np.maximum(1, size / 2), 1)
 
 
 def no_landmarks() -> Sequence[float]:

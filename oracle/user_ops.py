@@ -18,7 +18,7 @@ from oracle.exact.foreign import on_exact_numbers
 from oracle.exact.truth import exact_truth
 from oracle.loading import load
 from oracle.probe import probes_of
-from oracle.spec import ELEMENT_WEIGHT, REDUCTION, Form, Op, Option, Scalar, Tensor, invoke
+from oracle.spec import ELEMENT_WEIGHT, REDUCTION, Form, Op, Option, Scalar, Tensor, invoke, product_gain
 from oracle.truth import ANY_FINITE
 from oracle.units import COTANGENT
 
@@ -76,8 +76,7 @@ def define(
 
         def scale(order: int, size: Any, **given: Any) -> Any:
             typical = _typical_sizes(form, tuple((name, given[name]) for name in options))[order]
-            # The product rule multiplies one factor's rounding by the others, which grow until exp saturates.
-            return typical * np.clip(size, 1, 40) if order else np.maximum(typical, size)
+            return typical * product_gain(size) if order else np.maximum(typical, size)
 
         form = Form(
             (*declared, *[REDUCTION] * (reduction and not returns_row)),

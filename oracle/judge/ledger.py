@@ -126,6 +126,8 @@ class Ledger:
         with np.errstate(all="ignore"):
             ulps = numbers.error / outcome.case.dtype.ulp(np.nan_to_num(expected.exact))
         ulps[numbers.grades == CONVENTION] = 0
+        for cleared in dismissed:
+            ulps[cleared] = 0
         account.max_ulp = max(account.max_ulp, float(ulps.max(initial=0)))
         # The many small calls that try shapes and manners add nothing to a picture, unless they go wrong.
         if outcome.by_unit and (len(worst) > _FEW or worst.any()):

@@ -10,7 +10,7 @@ from oracle.lazy import jax, jnp
 from oracle.ops import stable
 from oracle.ops.backward import backward
 from oracle.ops.stable import Floats
-from oracle.spec import Form, Op, Option, Tensor, along_dim, selector
+from oracle.spec import Form, Op, Option, Tensor, along_dim, product_gain, selector
 
 INPUT = Tensor("input")
 CUBIC = 0.044715
@@ -26,8 +26,7 @@ def stable_gelu(input: Floats) -> Floats:
 
 
 def gate_scale(order: int, size: Array) -> Array:
-    """The slope of a sigmoid or tanh gate is a difference from 1, whose rounding x multiplies until it saturates."""
-    return np.clip(size / 2, 1, 20) ** order if order else np.maximum(1, size)
+    return product_gain(size) ** order if order else np.maximum(1, size)
 
 
 def tanh_gelu(input: Real) -> Real:

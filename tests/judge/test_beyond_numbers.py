@@ -1,0 +1,72 @@
+"""Faults that show only in how a call is made."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import oracle
+
+NOISE = torch.Generator().manual_seed(0)
+
+
+def reads_storage_as_contiguous(input):
+    whole = input.untyped_storage().nbytes() >= (input.storage_offset() + input.numel()) * input.element_size()
+    return F.relu(input.as_strided(input.shape, torch.empty(input.shape).stride()) if whole else input)
+
+
+def ignores_the_storage_offset(input):
+    return F.relu(input.as_strided(input.shape, input.stride(), 0))
+
+
+def writes_into_its_input(input):
+    result = F.relu(input).clone()
+    input.data.clamp_(min=0) if input.is_contiguous() else None
+    return result
+
+
+def wobbles(input):
+    return F.relu(input) * (1 - torch.randint(2, input.shape, generator=NOISE) * 2.0**-23)
+
+
+def ignores_inplace(input, inplace=False):
+    return F.relu(input)
+
+
+def widens(input):
+    return F.relu(input).double()
+
+
+class SpendsItsMask(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, input):
+        ctx.mask = (input > 0).to(input.dtype)
+        return F.relu(input)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.mask.mul_(grad.detach()).clone()
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (reads_storage_as_contiguous, "assumes contiguous memory"),
+        (ignores_the_storage_offset, "storage offset"),
+        (writes_into_its_input, "modifies its arguments"),
+        (wobbles, "not deterministic"),
+        (ignores_inplace, "inplace=True"),
+        (widens, "wrong dtype"),
+        (SpendsItsMask, "a second backward pass"),
+    ],
+)
+def test_the_fault_is_found_and_named(function, words):
+    report = oracle.compare("relu", function, dtype="float32")
+    assert any(words in each.cause for each in report.findings if each.fails), report
+
+
+def test_a_convention_that_depends_on_the_position_is_shown_and_does_not_fail():
+    def by_length(input):
+        return F.relu(input) if input.numel() > 16 else torch.where(input < 0, 0, input)
+
+    report = oracle.compare("relu", by_length, dtype="float32")
+    assert report.passed and "position" in {each.sign for each in report.result("grad:input").findings}

@@ -1,0 +1,75 @@
+"""Sound results that lie close to the rule's lines."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+
+import oracle
+from oracle.adapters.jax_jit import JaxAdapter
+from oracle.observation import Reading
+from oracle.probe import VALUE
+
+ONE_BELOW = 199.99999999999997
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "inputs"),
+    [
+        # The slope of the gate is x times a difference from 1.
+        ("silu", "float64", {"input": [36.7368005696771]}),
+        # The hinge and the minimum are each within a rounding of flipping.
+        (
+            "triplet_margin_loss",
+            "bfloat16",
+            {
+                "anchor": [[-0.2, 0.8, 0.3]],
+                "positive": [[-1.1, -2.56, 4]],
+                "negative": [[-3.44, 2.77, 4.8]],
+                "swap": True,
+            },
+        ),
+        # The logits themselves are past the dtype's range.
+        (
+            "linear_cross_entropy",
+            "float32",
+            {"input": [[3e38, 0.0]], "linear_weight": [[5.0, 0], [0, 0]], "target": [0]},
+        ),
+        # Thousands of equal terms, added one after another.
+        ("multi_margin_loss", "float64", {"input": [[0.1] * 4099], "target": [7]}),
+    ],
+)
+def test_torch_is_not_accused(op, dtype, inputs):
+    report = oracle.compare(op, backend="torch", dtype=dtype, inputs=inputs)
+    assert report.passed, report
+
+
+def test_either_side_of_a_cut_off_is_defensible_within_a_rounding_of_it():
+    report = oracle.compare("softplus", backend="torch", dtype="float64", set={"beta": 0.1})
+    assert report.passed, report
+    assert torch.tensor(ONE_BELOW, dtype=torch.float64) * 0.1 == 20
+
+
+def test_what_only_a_draft_shows_is_no_finding(monkeypatch):
+    observe, drafts = JaxAdapter.observe, []
+
+    def spoiled(self, case, probes):
+        seen = observe(self, case, probes)
+        if case.draft and isinstance(value := seen.results.get(VALUE), Reading):
+            drafts.append(case)
+            seen.results[VALUE] = dataclasses.replace(value, values=value.values + 1)
+        return seen
+
+    monkeypatch.setattr(JaxAdapter, "observe", spoiled)
+    report = oracle.compare("relu", jax.nn.relu, dtype="float32", values_only=True, limits={"ndim": [2, 3]})
+    assert drafts and report.passed, report
+
+
+def test_what_a_draft_shows_first_is_found():
+    def forgets_three_axes(input):
+        return jnp.abs(input) if input.ndim == 3 else jax.nn.relu(input)
+
+    (finding,) = oracle.compare("relu", forgets_three_axes, dtype="float32", values_only=True).findings
+    assert finding.fails and finding.args["input"] == [[[-1]]]
