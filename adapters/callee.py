@@ -126,8 +126,12 @@ def callee_of(
             if theirs := next((x for x in spellings(ours) if x in named and x not in matched.values()), None):
                 matched[ours] = theirs
     slots = [name for name, each in named.items() if each.kind is not each.KEYWORD_ONLY]
-    spare = [name for name in slots if name not in matched.values()]
     unplaced = [name for name in form.required if name not in matched]
+    if len(unplaced) > len(set(slots) - set(matched.values())):
+        # In triplet(a, p, n), p is the positive and not the norm's order.
+        data = {name for name in slots[: len(form.required)] if named[name].default is inspect.Parameter.empty}
+        matched = {ours: theirs for ours, theirs in matched.items() if ours in form.required or theirs not in data}
+    spare = [name for name in slots if name not in matched.values()]
     matched |= dict(zip(unplaced, spare, strict=False))
     # Further parameters without defaults can only be meant as the op's next ones, as in ATen's signatures.
     needed = [name for name in spare[len(unplaced) :] if named[name].default is inspect.Parameter.empty]

@@ -21,6 +21,7 @@ from oracle.exact.functions import (
     sigmoid,
     sinh,
     sqrt,
+    stored,
     tanh,
 )
 from oracle.exact.number import Real, gradient, stack
@@ -49,5 +50,6 @@ __all__ = [
     "sinh",
     "sqrt",
     "stack",
+    "stored",
     "tanh",
 ]

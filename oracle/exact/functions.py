@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from oracle.exact.number import Operand, Real, real, select
-from oracle.exact.run import current
+from oracle.exact.run import anywhere, current
 
 
 def pi() -> Real:
@@ -99,6 +99,13 @@ def anything() -> Real:
     """The result where mathematics has none, such as the angle of a zero vector."""
     current.get().open[:] = True
     return real(0)
+
+
+def stored(x: Real) -> Real:
+    """An intermediate that implementations hold in the dtype, such as logits. If it overflows, anything may follow."""
+    run = current.get()
+    run.open |= anywhere(np.abs(x.value.astype(float)) > run.dtype.max)
+    return x
 
 
 def frozen(x: Operand) -> Real:

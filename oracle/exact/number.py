@@ -151,22 +151,24 @@ class Real:
             return sign
         run.tied |= anywhere(tied)
         if self.inexact or other.inexact:
-            gap, blur = np.abs(margin.astype(float)), 2 * run.dtype.eps * (self.blur + other.blur)
+            gap, blur = np.abs(margin.astype(float)), 2 * (self.blur + other.blur)
             near = (gap < blur) & np.isfinite(blur) | (gap > 0) & (gap < run.dtype.tiny)
             return run.leaning(near, sign)
         return sign
 
     @cached_property
     def blur(self) -> Array:
-        """A running bound, in units of eps, on the error of computing it in floating point."""
-        total = np.abs(self.value.astype(float)) if self.rounds else np.zeros(self.value.shape)
+        """A running bound on the error of computing it in floating point."""
+        rounding = current.get().dtype.eps * np.abs(self.value.astype(float))
+        total = rounding if self.rounds else np.zeros(self.value.shape)
         if self.inexact and self.linear:
             return total + self.linear(*(operand.blur for operand, _ in self.links))
         for operand, pull in self.links:
             if operand.inexact:
                 carried = np.abs(pull(real(1), self).value.astype(float)) * operand.blur
                 total = total + np.where(np.isnan(carried), 0, carried)
-        return total
+        # Back from beyond float64's range, as the root of a vast sum of squares is.
+        return np.where(np.isinf(total), 4 * rounding, total)
 
     def __lt__(self, other: Operand) -> bool:
         return _decide(self.sign(other) < 0)

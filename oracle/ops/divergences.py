@@ -79,10 +79,10 @@ def stable_jensen_shannon(input: Floats, target: Floats, beta: float, temperatur
     return (beta * stable_kl_of_logs(mixture, teacher) + (1 - beta) * stable_kl_of_logs(mixture, student)).sum(axis=-1)
 
 
-def jensen_shannon_scale(order: int, input: Any, target: Any, temperature: float) -> Any:
-    """Every derivative has terms p log p, and each order divides by the temperature."""
+def jensen_shannon_scale(order: int, input: Any, target: Any, beta: float, temperature: float) -> Any:
+    """Every derivative has terms p log p, or p log q without a mixture. Each order divides by the temperature."""
     spread = np.maximum(np.ptp(input, axis=-1), np.ptp(target, axis=-1)) / temperature
-    return np.clip(spread, 1, 4 if order else None) / temperature**order
+    return np.clip(spread, 1, 4 if order and 0 < beta < 1 else None) / temperature**order
 
 
 JSD = Op(

@@ -7,7 +7,7 @@ import numpy as np
 
 from oracle.domains import NON_NEGATIVE, POSITIVE, SIGN, Integers, Interval
 from oracle.dtypes import Array
-from oracle.exact import Real, anything, exp, fsum, log, maximum, minimum, norm
+from oracle.exact import Real, anything, exp, fsum, log, maximum, minimum, norm, stored
 from oracle.lazy import jnp
 from oracle.ops import stable
 from oracle.ops.stable import Floats, hinge
@@ -87,7 +87,7 @@ def triplet(
     """max(d(a, p) - d(a, n) + margin, 0), with d(x, y) = ‖x - y + eps‖ₚ; swap uses min(d(a, n), d(p, n))"""
 
     def distance(x: Real, y: Real) -> Real:
-        return fsum(abs(x - y + eps) ** p) ** (1 / p)
+        return stored(fsum(abs(x - y + eps) ** p) ** (1 / p))
 
     apart = minimum(distance(anchor, negative), distance(positive, negative)) if swap else distance(anchor, negative)
     return maximum(distance(anchor, positive) - apart + margin, 0)

@@ -16,6 +16,11 @@ INPUT = Tensor("input")
 CUBIC = 0.044715
 
 
+def cubic_scale(order: int, size: Array) -> Array:
+    """A gate of a cubic saturates by x = 8, and each derivative brings down the cubic's slope."""
+    return np.clip(size / 2, 1, 4) ** (2 * order - 1) if order else np.maximum(1, size)
+
+
 def gelu(input: Real) -> Real:
     """x Φ(x); with approximate="tanh", x (1 + tanh(√(2/π) (x + 0.044715 x³))) / 2"""
     return input * erfc(-input / sqrt(2)) / 2
@@ -44,7 +49,7 @@ GELU = Op(
     "gelu",
     (
         Form((INPUT, selector("approximate", "none", default=True)), gelu, stable_gelu, label="exact"),
-        Form((INPUT, selector("approximate", "tanh")), tanh_gelu, stable_tanh_gelu, scale=gate_scale, label="tanh"),
+        Form((INPUT, selector("approximate", "tanh")), tanh_gelu, stable_tanh_gelu, scale=cubic_scale, label="tanh"),
     ),
 )
 GELU_BACKWARD = backward(GELU, "gelu_backward", "grad_output self approximate")

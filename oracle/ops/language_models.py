@@ -7,7 +7,7 @@ import numpy as np
 
 from oracle.domains import DISTRIBUTION, LOG_PROBABILITY, NON_NEGATIVE, POSITIVE, Interval
 from oracle.dtypes import Array
-from oracle.exact import Real, log, logsumexp, sigmoid, tanh
+from oracle.exact import Real, log, logsumexp, sigmoid, stored, tanh
 from oracle.lazy import jnp
 from oracle.ops import cross_entropy as plain
 from oracle.ops import stable
@@ -22,7 +22,8 @@ def of_projection(function: Any, axis: int) -> Any:
     def projected(input: Any, linear_weight: Any, linear_bias: Any, **others: Any) -> Any:
         """cross_entropy(linear_weight @ x + linear_bias, y)"""
         logits = (linear_weight * input[(slice(None),) * axis + (None,)]).sum(-1)
-        return invoke(function, {**others, "input": logits if linear_bias is None else logits + linear_bias})
+        logits = logits if linear_bias is None else logits + linear_bias
+        return invoke(function, {**others, "input": stored(logits) if isinstance(logits, Real) else logits})
 
     return projected
 

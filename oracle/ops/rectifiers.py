@@ -104,7 +104,8 @@ RELU6 = Op("relu6", (Form((INPUT,), relu6, lambda input: stable_hardtanh(input, 
 
 def hardsigmoid(input: Real) -> Real | float:
     """relu6(x + 3) / 6"""
-    return relu6(input + 3) / 6
+    # In this form the comparisons round, as they do in the many kernels that use it.
+    return hardtanh(input / 6 + 0.5, 0, 1)
 
 
 def stable_hardsigmoid(input: Floats) -> Floats:
@@ -113,7 +114,7 @@ def stable_hardsigmoid(input: Floats) -> Floats:
 
 def hardswish(input: Real) -> Real:
     """x · relu6(x + 3) / 6"""
-    return input * relu6(input + 3) / 6
+    return input * hardsigmoid(input)
 
 
 HARDSIGMOID = Op(

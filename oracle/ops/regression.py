@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from oracle.domains import NON_NEGATIVE, POSITIVE
 from oracle.exact import Real, cosh, log
 from oracle.lazy import jnp
@@ -58,6 +60,7 @@ HUBER = Op(
             huber,
             stable_huber,
             landmarks=lambda delta: (-delta, delta),
+            scale=lambda order, size, delta: max(1, delta) if order else np.maximum(1, size),
         ),
     ),
 )

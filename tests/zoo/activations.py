@@ -158,7 +158,7 @@ def gate_recovered_from_the_output(x):
 @correct("mish")
 @in_float32
 def one_exponential(x):
-    e = x.clamp(-800, 15).exp()
+    e = x.clamp(-800, 20).exp()
     return x * (1 - 2 / (e * (e + 2) + 2))
 
 

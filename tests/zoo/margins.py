@@ -134,6 +134,7 @@ def distance(x, y, p=2.0, eps=1e-6):
 
 
 @correct("triplet_margin_loss")
+@in_float32
 def by_vector_norms(anchor, positive, negative, margin=1.0, p=2.0, eps=1e-6, swap=False, reduction="mean"):
     apart = distance(anchor, negative, p, eps)
     apart = torch.minimum(apart, distance(positive, negative, p, eps)) if swap else apart
@@ -141,8 +142,8 @@ def by_vector_norms(anchor, positive, negative, margin=1.0, p=2.0, eps=1e-6, swa
 
 
 @faulty("triplet_margin_loss", "wrong-number")
-def swap_always_swaps(anchor, positive, negative, swap=False):
-    return F.relu(distance(anchor, positive) - distance(positive if swap else anchor, negative) + 1).to(anchor.dtype)
+def swap_always_swaps(a, p, n, swap=False):
+    return F.relu(distance(a, p) - distance(p if swap else a, n) + 1).to(a.dtype)
 
 
 @faulty("triplet_margin_loss", "common-offset")

@@ -215,7 +215,8 @@ def rate_floored_not_shifted(x, y, log_input=True, eps=1e-8):
 @correct("gaussian_nll_loss")
 def standardised_first(x, y, var, full=False, eps=1e-6, reduction="mean"):
     deviation = var.double().clamp(min=eps).sqrt()
-    loss = deviation.log() + ((x.double() - y.double()) / deviation) ** 2 / 2 + full * math.log(2 * math.pi) / 2
+    z = (x.double() - y.double()) / deviation
+    loss = deviation.log() + z / 2 * z + full * math.log(2 * math.pi) / 2
     return reduce(loss, reduction).to(x.dtype)
 
 
