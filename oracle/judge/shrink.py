@@ -117,7 +117,7 @@ class Shrinker:
                 self._first(self._slices(lone))
             # Most faults need nothing but their point, and one call shows it.
             elif not any(self._try(each) for one in (lone, *others) for each in self._plainer(one)):
-                self._first(self._copies(case, self._row))
+                any(map(self._try, self._copies(case, self._row)))
         elif case.units.width > DEAR_WIDTH:
             self._first(self._slices(case))
         elif case.bulk:
@@ -202,12 +202,12 @@ class Shrinker:
 
     def _first(self, candidates: Iterable[Case]) -> bool:
         """Take the first candidate that fails and, once it is made to fit the limits, is no larger."""
-        before = self.best
+        before, confirmed = self.best, self.confirmed
         for candidate in candidates:
             if self._try(candidate):
                 if _size(self.best.case) < _size(before.case):
                     return True
-                self.best = before
+                self.best, self.confirmed = before, confirmed
         return False
 
     def _plainer(self, case: Case) -> tuple[Case, ...]:
@@ -265,7 +265,8 @@ class Shrinker:
         before, most = (self.best, self.confirmed), copies(len(case.units))
         if _identity(most) == _identity(case) or self._try(most):
             self.best, self.confirmed = before
-            yield from map(copies, (count for count in _COUNTS if count < len(case.units)))
+            counts = _COUNTS if self._examiner.adapter.cost is Cost.NOTHING else _COUNTS[::2]
+            yield from map(copies, (count for count in counts if count < len(case.units)))
             yield most
 
     def _fewer(self, case: Case) -> Iterator[Case]:
