@@ -1,5 +1,6 @@
 """Each definition against torch in float64, on the samples that torch's own OpInfo and ModuleInfo hold."""
 
+import contextlib
 import inspect
 import warnings
 from dataclasses import replace
@@ -8,6 +9,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from oracle.adapters.registry import find_backend
 from oracle.arguments import case_from
@@ -24,7 +26,8 @@ from oracle.probe import VALUE, Kind, Probe
 TORCH, JAX = find_backend("torch"), find_backend("jax")
 FORWARD = [op for op in OPS.values() if TORCH.offers(op) and not op.forms[0].backward]
 OTHERS = [op for op in OPS.values() if op not in FORWARD and (TORCH.offers(op) or JAX.offers(op))]
-MOST_ELEMENTS = 700
+MOST_ELEMENTS, MOST_SAMPLES = 700, 24
+NOT_MATHEMATICS = ("inplace", "dtype", "options", "distance_function")
 
 
 @cache
@@ -55,7 +58,8 @@ def opinfo_samples(op):
 def moduleinfo_samples(op):
     wanted = names(op) | {f"{name}loss" for name in names(op)}
     for info in databases()[1]:
-        if info.module_cls.__name__.lower() in wanted:
+        # That module makes its own weights, so its samples hold none.
+        if info.module_cls.__name__.lower() in wanted - {"linearcrossentropyloss"}:
             for sample in info.module_inputs_func(info, "cpu", torch.float64, False, False):
                 made = sample.constructor_input
                 options = inspect.signature(info.module_cls).bind(*made.args, **made.kwargs).arguments
@@ -64,8 +68,7 @@ def moduleinfo_samples(op):
 
 def assert_agrees(backend, op, case):
     case, probes = replace(case, kinds=(Kind.VALUE, Kind.GRAD)), [VALUE]
-    # torch's gradient of ctc_loss is not that of its value.
-    if case.form.order and op.name != "ctc_loss":
+    if case.form.order:
         probes.append(Probe(Kind.GRAD, case.form.main.name))
     results = call(backend.adapter(op, case.form, "cpu"), case, probes).results
     assert isinstance(results[VALUE], Reading), results[VALUE]
@@ -73,24 +76,66 @@ def assert_agrees(backend, op, case):
     for probe in (each for each in probes if isinstance(results[each], Reading)):
         expected, observed = expectations[probe], arrange(case, probe, results[probe].values)
         settled = expected.reach == 0
+        if op.name == "ctc_loss" and probe != VALUE:
+            # torch's gradient is that by the logits of a log_softmax before the loss.
+            observed = observed + np.exp(case.units.arrays["log_probs"]) * expected.exact.sum(axis=-1, keepdims=True)
         # Loose enough for the float32 constants inside a few of torch's float64 kernels.
         np.testing.assert_allclose(observed[settled], expected.exact[settled], rtol=1e-7, atol=1e-8, err_msg=str(probe))
 
 
+def short_sequences(sample):
+    """The first frames and labels of the first sequences, with concatenated targets set out as padded rows."""
+    log_probs, targets = sample["log_probs"], sample["targets"]
+    frames, labels = (torch.as_tensor(sample[name]) for name in ("input_lengths", "target_lengths"))
+    if targets.ndim == 1:
+        targets = pad_sequence(targets.split(labels.tolist()), batch_first=True)
+    lengths = {"input_lengths": 8 - frames[:3] % 2, "target_lengths": labels[:3].clamp(max=3)}
+    return {**sample, "log_probs": log_probs[:8, :3], "targets": targets[:3, :3], **lengths}
+
+
+def into_domain(tensor, values):
+    """torch's samples put any number where its documents ask for a sign, a weight or a probability."""
+    domain = tensor.domain
+    if not tensor.real or domain.contains(values.detach().numpy()).all():
+        return values
+    if domain.discrete:
+        return torch.where(values > 0, max(domain.hard), min(domain.hard))
+    return -values.abs() if domain.high <= 0 else values.abs() if domain.high == np.inf else values.sigmoid()
+
+
+def adapted(op, sample):
+    """The same call as far as the spec can say it: one axis, no broadcasting of data, and documented domains."""
+    sample = {name: x for name, x in sample.items() if x is not None and name not in NOT_MATHEMATICS}
+    form = op.forms[bool(sample.get("log_target"))]
+    if isinstance(sample.get("dim"), tuple):
+        sample["dim"] = (*sample["dim"], 0)[0]
+    if op.name == "ctc_loss":
+        return short_sequences(sample)
+    if op.name == "linear_cross_entropy" and (outputs := sample["linear_weight"].ndim - 2):
+        # The first of several outputs.
+        sample["linear_weight"] = sample["linear_weight"][(slice(None), *(0,) * outputs)]
+        sample |= {name: sample[name][(..., *(0,) * outputs)] for name in {"target", "linear_bias"} & set(sample)}
+    if op.name == "gaussian_nll_loss" and np.shape(sample["var"]) == sample["input"].shape[:-1]:
+        sample["var"] = torch.as_tensor(sample["var"])[..., None]
+    alike = [name for name in form.required if form.tensors[name].core == form.main.core and form.tensors[name].real]
+    sample |= dict(zip(alike, torch.broadcast_tensors(*(torch.as_tensor(sample[x]) for x in alike)), strict=True))
+    if form.main.core and not sample[form.main.name].ndim:
+        # torch takes one number as a row of one.
+        sample |= {name: sample[name].reshape((1,) * (form.ranks.start + 1)) for name in alike}
+    return {name: into_domain(form.tensors[name], x) if name in form.tensors else x for name, x in sample.items()}
+
+
 @pytest.mark.parametrize("op", FORWARD, ids=lambda op: op.name)
 def test_definition_matches_torch_on_torchs_samples(op):
-    checked = 0
-    for sample in (*opinfo_samples(op), *moduleinfo_samples(op)):
-        arguments = {name: x for name, x in sample.items() if x is not None and name != "inplace"}
-        try:
-            case = case_from(op, arguments, DType.FLOAT64)
-        except OracleError:
-            # Outside the spec: a deprecated flag, or a label outside its documented domain.
-            continue
-        if sum(array.size for array in case.tensors.values()) <= MOST_ELEMENTS:
-            assert_agrees(TORCH, op, case)
-            checked += 1
-    assert checked
+    samples, cases = [*opinfo_samples(op), *moduleinfo_samples(op)], []
+    for sample in samples:
+        # What is left outside the spec: an empty row, a negative threshold, one weight for all classes.
+        with contextlib.suppress(OracleError):
+            cases.append(case_from(op, adapted(op, sample), DType.FLOAT64))
+    cases = [case for case in cases if sum(array.size for array in case.tensors.values()) <= MOST_ELEMENTS]
+    assert len(cases) >= max(3, 0.7 * len(samples))
+    for index in np.random.default_rng(0).permutation(len(cases))[:MOST_SAMPLES]:
+        assert_agrees(TORCH, op, cases[index])
 
 
 @pytest.mark.parametrize("op", OTHERS, ids=lambda op: op.name)

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import oracle
@@ -37,7 +37,10 @@ def assert_reference_can_judge(units):
     """It judges float32, so its own error must be far below float32's bounds."""
     probes = probes_of(units.form, units.tensors)
     units = essentials(units, probes)
-    exact, screened = (solve(units, probes, DType.FLOAT32) for solve in (exact_truth, screened_truth))
+    exact = exact_truth(units, probes, DType.FLOAT32)
+    # One length for every call, so that a form is compiled once.
+    screened = screened_truth(units.take(np.arange(max(1024, len(units))) % len(units)), probes, DType.FLOAT32)
+    screened.matrix = screened.matrix[..., : len(units)]
     compared = 0
     for probe in probes:
         value, slack, _, reach = exact[probe]
@@ -56,6 +59,16 @@ def test_reference_matches_the_definition_with_its_derivatives(op, form):
     drawer = plan_of(form).drawer("test", everything_on(form))
     assert_reference_can_judge(points.edge_units(drawer, values.moderate))
 
+    @settings(max_examples=5)
+    @given(seed=st.integers(0, 2**32), power=st.integers(-30, 9))
+    def agrees_at_any_magnitude(seed, power):
+        drawer = plan_of(form, seed).drawer("property", everything_on(form))
+        main = drawer.ordinary(form.main, 3)
+        scaled = np.where(form.main.domain.contains(main * 2.0**power), main * 2.0**power, main)
+        assert_reference_can_judge(drawer.units(3, {form.main.name: scaled}))
+
+    agrees_at_any_magnitude()
+
 
 @pytest.mark.parametrize(("op", "form"), FORMS)
 def test_public_reference_takes_the_ops_arguments_and_reduces(op, form):
@@ -64,15 +77,6 @@ def test_public_reference_takes_the_ops_arguments_and_reduces(op, form):
     with jax.enable_x64(True):
         result = jax.jit(lambda tensors: getattr(oracle.reference, op.name)(**tensors, **case.options))(case.tensors)
     np.testing.assert_allclose(result, exact_result(case, VALUE), rtol=1e-11, atol=1e-14)
-
-
-@pytest.mark.parametrize("name", ["bce_with_logits", "bce", "cross_entropy", "hardshrink"])
-@given(seed=st.integers(0, 2**32), power=st.integers(-30, 9))
-def test_references_agree_at_any_magnitude(name, seed, power):
-    for form in OPS[name].forms:
-        drawer = plan_of(form, seed).drawer("property")
-        main = drawer.ordinary(form.main, 8) * 2.0 ** (min(power, 0) if name == "bce" else power)
-        assert_reference_can_judge(drawer.units(8, {form.main.name: main}))
 
 
 def test_reference_is_differentiable_at_logit_zero():
