@@ -20,7 +20,7 @@ from oracle.units import COTANGENT, direction
 Call: TypeAlias = Callable[..., Any]
 
 #: The same XLA program, whose machine code is built in a sixth of the time. Its last bits may differ.
-_DRAFT = {
+_DRAFT: dict[str, Any] = {
     "xla_backend_optimization_level": 0,
     "xla_cpu_use_fusion_emitters": False,
     "xla_cpu_parallel_codegen_split_count": 1,

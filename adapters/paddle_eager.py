@@ -117,7 +117,7 @@ def tracked(case: Case, probe: Probe) -> list[str]:
     return [name for name in case.tensors if name in names]
 
 
-def _pull(output: Any, input: Any, cotangent: Any, **flags: bool) -> Any:
+def _pull(output: Any, input: Any, cotangent: Any, **flags: Any) -> Any:
     return None if output.stop_gradient else paddle.grad(output, input, cotangent, allow_unused=True, **flags)[0]
 
 

@@ -79,7 +79,7 @@ def unit_scale(units: Units, order: int) -> Array:
         return np.maximum(1, size) if order == 0 else np.ones(len(units))
     given = {**dict.fromkeys(units.form.tensors), **units.tensors, **units.options}
     scale = invoke(units.form.scale, {**given, "order": order, "size": size})
-    return np.nan_to_num(np.broadcast_to(scale, len(units)), nan=0)
+    return np.asarray(np.nan_to_num(np.broadcast_to(scale, len(units)), nan=0))
 
 
 def unit_gain(units: Units) -> Array:

@@ -120,7 +120,7 @@ class Drawer:
     def _some_ignored(self, labels: Array) -> Array:
         if not self.ignores:
             return labels
-        return np.where(self.rng.permutation(len(labels)) % 4 == 1, self.options["ignore_index"], labels)
+        return np.where(self.rng.permutation(len(labels)) % 4 == 1, np.asarray(self.options["ignore_index"]), labels)
 
     @property
     def ignores(self) -> bool:

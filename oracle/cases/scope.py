@@ -51,7 +51,7 @@ class Scope:
 
     def gaps(self, pinned: Collection[str]) -> dict[str, str]:
         """What is never tried, and why, beside that which the user has `pinned`."""
-        found = {}
+        found: dict[str, str] = {}
         for name in (name for name in self.form.optional if name not in (*pinned, *self.form.selectors)):
             if name in self.always:
                 found |= {f"{name}=None": "not its default"} if name in self.form.options else {}

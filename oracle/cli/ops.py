@@ -61,7 +61,7 @@ def show(op: OpName, json: flags.Json = None) -> None:
     from oracle.spec import invoke
 
     found = api.show(op)
-    backends = next((each["backends"] for each in api.list_ops() if each["name"] == found.name), [])
+    backends: list[str] = next((each["backends"] for each in api.list_ops() if each["name"] == found.name), [])
     forms = [
         {
             "label": form.label,

@@ -72,7 +72,7 @@ def minimum(a: Operand, b: Operand) -> Real:
 
 
 def fsum(terms: Real | Iterable[Operand]) -> Real:
-    return terms.sum() if isinstance(terms, Real) else sum(terms, real(0))
+    return terms.sum() if isinstance(terms, Real) else real(sum(terms, real(0)))
 
 
 def logsumexp(x: Real) -> Real:

@@ -144,7 +144,7 @@ class Real:
         """The sign of self - other, noting exact ties and those that rounding could make."""
         other, run = real(other), current.get()
         margin = self.value - other.value
-        sign = np.asarray(margin > 0).astype(int) - (margin < 0)
+        sign: Array = np.asarray(margin > 0).astype(int) - (margin < 0)
         if (tied := sign == 0).any():
             run.unsettled |= anywhere(tied & ~run.arithmetic.settled(margin, run.floor))
         if not (self.sources or other.sources):

@@ -105,7 +105,7 @@ def _to_jax(array: Array) -> Any:
 def has_x64() -> bool:
     import jax
 
-    return bool(jax.config.jax_enable_x64)
+    return bool(jax.config.read("jax_enable_x64"))
 
 
 def require_x64() -> None:

@@ -151,10 +151,10 @@ class Ledger:
             rows = rows[np.unique(self._distinct(outcome.case)[1][rows], return_index=True)[1]]
         positions, excess = _located(outcome, rows)
         rows = rows if len(rows) else np.arange(1)
-        for cause in account.causes:
-            explained = cause.explains(outcome, flaw, positions, excess)
+        for known in account.causes:
+            explained = known.explains(outcome, flaw, positions, excess)
             if explained.any():
-                cause.add(positions[explained], excess[explained])
+                known.add(positions[explained], excess[explained])
             rows, positions, excess = rows[~explained], positions[~explained], excess[~explained]
             if not len(rows):
                 return True

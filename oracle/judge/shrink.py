@@ -226,7 +226,7 @@ class Shrinker:
         units = replace(case.units, options=options)
         if name == "ignore_index":
             target = units.arrays["target"]
-            units = units.updated({"target": np.where(target == case.options[name], options[name], target)})
+            units = units.updated({"target": np.where(target == case.options[name], np.asarray(options[name]), target)})
         elif name != "reduction" and case.form.main.axes is None:
             return replace(case, options=options)
         try:

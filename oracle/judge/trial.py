@@ -173,7 +173,7 @@ class Trial:
 
     def _tour(self, template: Result, *, positions: bool) -> list[Sight]:
         """The landmarks and the non-finite inputs: graded, recorded, and tried at two places in a tensor."""
-        units, seen = self._plan.tour(), []
+        units, seen = self._plan.tour(), list[Sight]()
         for part in (units.take(~units.non_finite), units.take(units.non_finite)):
             if not len(part):
                 continue

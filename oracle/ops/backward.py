@@ -41,7 +41,7 @@ def aten(name: str, *forms: Form) -> Op:
 def of_output(output: Tensor, definition: Callable[..., Any], stable: Callable[..., Any], *options: Option) -> Form:
     """A backward op that is handed the forward op's output, and so has a formula of its own."""
     seed = replace(GRAD_OUTPUT, core=output.core, axes=output.axes)
-    parameters = (seed, output, *options)
+    parameters: tuple[Tensor | Option, ...] = (seed, output, *options)
     return Form(parameters, definition, stable, scale=bounded, output=output.core, order=1, backward=True)
 
 

@@ -43,7 +43,8 @@ def focal(input: Real, target: Real, alpha: Real | None, gamma: Real) -> Real:
     """
     miss = target * sigmoid(-input) + (1 - target) * sigmoid(input)
     cross_entropy = target * log1p(exp(-input)) + (1 - target) * log1p(exp(input))
-    return balance(target, alpha) * miss**gamma * cross_entropy
+    focused: Real = balance(target, alpha) * miss**gamma * cross_entropy
+    return focused
 
 
 def balance(target: Any, alpha: Any) -> Any:

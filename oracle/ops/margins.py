@@ -126,7 +126,8 @@ def label_counts(target: Any, xp: Any = np) -> Any:
 def stable_multilabel_margin(input: Floats, target: Floats) -> Floats:
     counts = label_counts(target, jnp)
     pairs = counts[..., :, None] * (counts[..., None, :] == 0)
-    return (pairs * hinge(1 + (input[..., None, :] - input[..., :, None]))).sum(axis=(-2, -1)) / input.shape[-1]
+    terms: Floats = pairs * hinge(1 + (input[..., None, :] - input[..., :, None]))
+    return terms.sum(axis=(-2, -1)) / input.shape[-1]
 
 
 def draw_label_lists(rng: np.random.Generator, count: int, C: int) -> Array:
