@@ -49,7 +49,7 @@ class Trial:
             return []
         for case in map(self._padded, self._plan.numerics()):
             self.judge(replace(case, draft=self._adapter.drafts and case.manner is not Manner.PLAIN))
-        seen = self._tour(template, positions=lead or self._adapter.cost is Cost.NOTHING)
+        seen = self._tour(template, whole=lead or self._adapter.cost is Cost.NOTHING)
         self._run_all(replace(case, draft=self._adapter.drafts) for case in self._variety(lead))
         if lead:
             self._close_up()
@@ -171,16 +171,18 @@ class Trial:
         ordinary = self._scope.fit(self._plan.packed(drawer.units(2)))
         return ordinary is not None and self._examiner.examine(ordinary, [VALUE])[VALUE].failure is None
 
-    def _tour(self, template: Result, *, positions: bool) -> list[Sight]:
-        """The landmarks and the non-finite inputs: graded, recorded, and tried at two places in a tensor."""
+    def _tour(self, template: Result, *, whole: bool) -> list[Sight]:
+        """The landmarks and the non-finite inputs: graded, recorded and, if `whole`, tried at two lengths."""
+        # Rows of two have a shape of their own.
+        draft = self._adapter.drafts and bool(self._scope.form.main.core) and not whole
         units, seen = self._plan.tour(), list[Sight]()
         for part in (units.take(~units.non_finite), units.take(units.non_finite)):
             if not len(part):
                 continue
-            case = self._plan.packed(part)
+            case = self._plan.packed(part, draft=draft)
             for outcome in self.judge(self._padded(case)).values():
                 seen += sights(outcome, template)
-            if positions and self._adapter.cost is not Cost.BUILD and case.piece is None and not self._crashed:
+            if whole and self._adapter.cost is not Cost.BUILD and case.piece is None and not self._crashed:
                 self._check_positions(replace(case, kinds=FIRST_ORDER))
         return seen
 
