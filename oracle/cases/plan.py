@@ -27,9 +27,9 @@ _BULK_POINTS, _BULK_ROWS = 1 << 16, 1 << 13
 _EXACT_POINTS, _EXACT_ROWS = 3000, 192
 #: For a function that has to be called on one point at a time.
 _SINGLE_POINTS = 512
-#: One past, and one short of, the usual vector and block widths.
-_LENGTHS = (7, 33, 127, 1025)
-_WIDTHS = (1, 2, 8, 17, 129, 1031)
+#: One past, one short of, and a whole number of the usual vector and block widths.
+_LENGTHS = (7, 33, 127, 1024, 1025)
+_WIDTHS = (1, 2, 8, 17, 256, 129, 1031)
 _LONG = (1 << 18) + 37
 #: A long case repeats this many units, so that exact arithmetic can judge it.
 _PERIOD = 61
@@ -104,7 +104,7 @@ class Plan:
                 if self._valid(drawer) and (len(subset) > 1 or drawer.options != self.drawer("").options or subset):
                     case = self.shaped(drawer, self.form.batch(6))
                     yield self._with_zero_weight(case) if turn % 2 else case
-        yield from self._with_far_weights()
+        yield from self._with_far_factors()
 
     def structures(self) -> Iterator[Case]:
         """Ranks, empty and broadcast tensors, lengths around block widths, wide rows and long reductions."""
@@ -212,22 +212,25 @@ class Plan:
                 changed[name] = np.where(np.arange(array.size).reshape(array.shape) == 1, 0, array)
         return case.updated(changed)
 
-    def _with_far_weights(self) -> Iterator[Case]:
-        """Weights that sum to far less than 1, and weights far above it, meet any clamp on them or on their sum."""
-        for gain, reduction in zip((2.0**-7, 32), itertools.cycle(self._reductions()), strict=False):
+    def _with_far_factors(self) -> Iterator[Case]:
+        """Tiny weights, then vast ones under a scaled loss: they meet any clamp or epsilon on them or on their sum."""
+        half = self.scope.dtype is DType.FLOAT16
+        gains = (2.0**-7, 32) if half else (2.0**-16, 2.0**16)
+        for gain, reduction in zip(gains, itertools.cycle(self._reductions()), strict=False):
             drawer = self.drawer(gain, {**self._on(self._toggles, 0), **reduction}, width=4)
-            names = [each.name for each in drawer.tensors if each.factor and each.name not in self.scope.pins]
-            if names and self._valid(drawer):
+            keys = [each.name for each in drawer.tensors if each.factor and each.name not in self.scope.pins]
+            # The op's scale does not carry the cotangent of a row of outputs.
+            keys += [COTANGENT] * (gain > 1 and not (half or self.form.output or self.form.backward))
+            if keys and self._valid(drawer):
                 case = self.shaped(drawer, self.form.batch(6))
-                yield case.updated({name: case.arrays[name] * gain for name in names})
+                yield case.updated({key: case.arrays[key] * gain for key in keys})
 
     def _deep_batches(self) -> Iterator[Case]:
         """The other reductions, and a middle axis as `dim`, where three batch axes tell them apart."""
         others = [each for each in self._reductions()[1:] if self.form.reduction(each) != "none"]
         for reduction in others or [{}] * ("dim" in self._toggles):
-            if 3 in self.form.ranks and self._valid(
-                drawer := self.drawer(3, {**self._on(self._toggles, 1), **reduction})
-            ):
+            drawer = self.drawer("three axes", {**self._on(self._toggles, 1), **reduction})
+            if 3 in self.form.ranks and self._valid(drawer):
                 yield self.shaped(drawer, (2, 3, 4))
 
     def _broadcasts(self, everything: Setting) -> Iterator[Case]:

@@ -134,11 +134,12 @@ def _grid(drawer: Drawer, count: int) -> Choice:
 
 
 def wide_units(drawer: Drawer, count: int) -> Units:
-    """Ordinary wide rows; one with its largest entry last, and for logits one masked at the front."""
+    """Ordinary wide rows; for logits, one that rises, one with a late dominant class, and one masked at the front."""
     main = drawer.scope.form.main
     rows = drawer.ordinary(main, count)
     if main.less == "max":
         rows[0] = np.sort(rows[0] / 4, axis=-1)
+        rows[-1, ..., -1] += 100 * (rows.shape[-1] > 256)
     if main.masked and count > 1:
         rows[1, ..., : rows.shape[-1] * 3 // 4] = -np.inf
     units = drawer.units(count, {main.name: rows})

@@ -91,11 +91,11 @@ def ordinary(domain: Interval, rng: np.random.Generator, shape: Shape) -> Array:
 
 
 def _distributions(rng: np.random.Generator, shape: Shape) -> Array:
-    """One-hot and soft rows. A wide row has a few classes, so that none of them is subnormal."""
+    """One-hot, soft and peaked rows. A wide row has a few classes, so that none of them is subnormal."""
     mass = rng.uniform(0.1, 1, shape)
     cut = np.sort(mass, axis=-1)[..., -min(8, shape[-1]), None]
     cut = np.where(rng.random((*shape[:-1], 1)) < 0.3, mass.max(axis=-1, keepdims=True), cut)
-    mass = np.where(mass >= cut, rng.uniform(0.1, 1, shape), 0)
+    mass = np.where(mass >= cut, rng.uniform(0.1, 1, shape) ** rng.choice([1, 1, 4], (*shape[:-1], 1)), 0)
     return np.asarray(mass / mass.sum(axis=-1, keepdims=True))
 
 

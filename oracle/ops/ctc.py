@@ -69,7 +69,7 @@ _INPUT_SHORTFALL, _TARGET_SHORTFALL = np.array([0, 0, 0, 1, 0, 1, 1]), np.array(
 def sizes(width: int) -> dict[str, int]:
     """Wider alphabets get longer sequences, in which a label comes back after another."""
     length = 2 if width < 8 else 5
-    return {"T": 2 * length - 1, "C": max(width, 2), "S": length}
+    return {"T": 2 * length - 1, "C": max(width, 3), "S": length}
 
 
 def _turns(count: int) -> Array:
@@ -89,7 +89,8 @@ def valid_targets(targets: Array, target_lengths: Array, C: int, blank: int) -> 
 
 INPUT_LENGTHS = Integers(
     "integer in [0, T]",
-    lambda count, T: T - _INPUT_SHORTFALL[_turns(count)],
+    # A repeated label then lacks the frame for its blank. Without zero_infinity, that would hide a whole sum.
+    lambda count, T, zero_infinity: T - _INPUT_SHORTFALL[_turns(count)] - (_turns(count) == 1) * zero_infinity,
     lambda input_lengths, T: (input_lengths >= 0) & (input_lengths <= T),
 )
 TARGET_LENGTHS = Integers(
@@ -107,7 +108,7 @@ CTC = Op(
                 Tensor("targets", Integers("integer in [0, C), not blank", draw_targets, valid_targets), "S"),
                 Tensor("input_lengths", INPUT_LENGTHS),
                 Tensor("target_lengths", TARGET_LENGTHS),
-                Option("blank", 0, (1,)),
+                Option("blank", 0, (1, 2)),
                 REDUCTION,
                 Option("zero_infinity", False, (True,)),
             ),

@@ -77,7 +77,7 @@ def stable_smooth_l1(input: Floats, target: Floats, beta: float) -> Floats:
     return stable_huber(input, target, beta) / beta if beta else stable_l1(input, target)
 
 
-BETA = Option("beta", 1.0, (2.0, 0.0, 0.3, 50.0), NON_NEGATIVE)
+BETA = Option("beta", 1.0, (2.0, 0.0, 0.3, 50.0, 1e-3), NON_NEGATIVE)
 SMOOTH_L1 = Op(
     "smooth_l1_loss",
     (Form((*PAIR, REDUCTION, BETA), smooth_l1, stable_smooth_l1, landmarks=lambda beta: (-beta, beta)),),

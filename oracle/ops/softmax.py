@@ -12,7 +12,7 @@ from oracle.ops.stable import Floats
 from oracle.spec import Form, Op, Option, Tensor, along_dim, bounded, selector
 
 LOGITS = Tensor("input", core="C", axes=along_dim, less="max", masked=True)
-DIM = Option("dim", -1, (0, 1), required=True)
+DIM = Option("dim", -1, (0, 1, -2), required=True)
 
 
 def softmax(input: Real) -> Real:

@@ -276,6 +276,11 @@ def compared_in_half_precision(grad_output, self, threshold):
     return grad_output * (self.half() > threshold)
 
 
+@faulty("sigmoid_backward", "wrong-number")
+def cotangent_saturated_as_in_half(grad_output, output):
+    return grad_output.clamp(-65504, 65504) * output * (1 - output)
+
+
 @correct("huber_loss_backward")
 @in_float32
 def clamped_difference(grad_output, self, target, reduction, delta):

@@ -166,6 +166,14 @@ def blocks_added_in_bfloat16(x, y, reduction="mean"):
     return total / x.numel()
 
 
+@faulty(LOGITS, "accumulator")
+def full_last_block_taken_as_empty(x, y, reduction="mean"):
+    if reduction == "none" or not x.numel():
+        return reduce(losses(x, y), reduction)
+    *blocks, last = losses(x, y).flatten().split(256)
+    return torch.cat([*blocks, last[: x.numel() % 256]]).sum() / (x.numel() if reduction == "mean" else 1)
+
+
 @faulty(LOGITS, "wrong-number")
 def ragged_tail_left_unwritten(x, y):
     whole = x.numel() if x.numel() < 512 else x.numel() // 32 * 32

@@ -138,3 +138,16 @@ def only_the_first_block_of_classes(x, labels):
     x = classes_last(x)
     shifted = x - x.amax(-1, keepdim=True).detach()
     return shifted[..., :32768].exp().sum(-1).add(1e-30).log() - picked(shifted, labels)
+
+
+@faulty(OP, "denominator")
+def epsilon_in_the_total_weight(x, labels, weight=None, reduction="mean"):
+    loss, weights = rows(x, labels, weight)
+    return loss.sum() / (weights.sum() + 1e-8) if reduction == "mean" else reduce(loss, reduction)
+
+
+@faulty(OP, "accumulator")
+def maximum_of_the_first_block(x, labels):
+    x = classes_last(x)
+    shifted = x - x[..., :1024].amax(-1, keepdim=True).detach().nan_to_num(neginf=0)
+    return shifted.exp().sum(-1).log() - picked(shifted, labels)

@@ -71,6 +71,14 @@ def mean_over_all_labels(log_probs, targets, input_lengths, target_lengths, redu
     return loss.sum() / target_lengths.clamp(min=1).sum() if reduction == "mean" else reduce(loss, reduction)
 
 
+@faulty("ctc_loss", "denominator")
+def impossible_rows_not_counted(log_probs, targets, frames, lengths, reduction="mean", zero_infinity=False):
+    loss = alignments(log_probs, targets, frames, lengths)
+    kept = loss.isfinite() | (not zero_infinity)
+    loss = loss.where(kept, 0)
+    return (loss / lengths.clamp(min=1)).sum() / kept.sum() if reduction == "mean" else reduce(loss, reduction)
+
+
 def projected(x, linear_weight, linear_bias=None):
     return F.linear(x.double(), linear_weight.double(), None if linear_bias is None else linear_bias.double())
 
