@@ -1,5 +1,6 @@
 """The shapes that users' callables come in, each made a plain function with a signature."""
 
+import dis
 import inspect
 from dataclasses import dataclass
 from inspect import Parameter, Signature
@@ -41,7 +42,19 @@ def plain(loaded: Loaded) -> Plain:
         return Plain(loaded, Signature([_parameter(each) for each in schema.arguments]))
     # A torch.library.custom_op, a module, or neither.
     inner = getattr(function, "_init_fn", None) or getattr(function, "forward", None) or function
-    return Plain(loaded, signature_of(inner))
+    return Plain(loaded, _without_unread_keywords(inner, signature_of(inner)))
+
+
+def _without_unread_keywords(function: Any, signature: Signature | None) -> Signature | None:
+    """A `**kwargs` that is never read only swallows options, and does not offer them."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None or signature is None:
+        return signature
+    used = (step.argval for step in dis.get_instructions(code) if "FAST" in step.opname)
+    # One instruction may name two variables.
+    read = {*code.co_cellvars, *(name for each in used for name in (each if isinstance(each, tuple) else [each]))}
+    parameters = signature.parameters.values()
+    return signature.replace(parameters=[x for x in parameters if x.kind is not x.VAR_KEYWORD or x.name in read])
 
 
 def _autograd_function(loaded: Loaded, cls: Any) -> Plain:

@@ -87,3 +87,12 @@ def test_flags_spell_the_same_limits():
 def test_a_bad_limit_is_refused(limits, message):
     with pytest.raises(oracle.OracleError, match=message):
         oracle.compare("bce_with_logits", picky, limits=limits)
+
+
+def test_a_kernel_that_needs_a_limit_is_told_which():
+    def only_matrices(input):
+        rows, columns = input.shape
+        return input.relu().reshape(rows, columns)
+
+    report = oracle.compare("relu", only_matrices, dtype="float32")
+    assert not report.passed and "--limit ndim=2" in " ".join(str(report).split())

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from oracle.case import Case, Manner
 from oracle.cases.lines import close_up_units
 from oracle.cases.plan import FIRST_ORDER, Plan
 from oracle.dtypes import STANDARD
+from oracle.judge.calls import call
 from oracle.judge.examine import LONG, SHORT, Examiner
 from oracle.judge.ledger import Ledger
 from oracle.judge.outcome import Flaw, Outcome
@@ -17,7 +19,7 @@ from oracle.judge.signs import Sign
 from oracle.judge.sketching import close_up
 from oracle.judge.tour import sights
 from oracle.judge.witness import arguments, script
-from oracle.observation import Cost, Why
+from oracle.observation import Cost, Reading, Why
 from oracle.probe import VALUE, Kind, Probe, probes_of
 from oracle.results import Finding, Result, Sight
 from oracle.verdict import Verdict
@@ -25,6 +27,11 @@ from oracle.verdict import Verdict
 #: How often a packed case that raises is halved to reach the points that do not.
 _HALVINGS = 6
 _PADDED = 2048
+_COMMON_LIMITS: tuple[dict[str, Any], ...] = (
+    *({"ndim": (ndim,)} for ndim in (2, 3, 4)),
+    {"multiple": 128},
+    {"ndim": (2,), "multiple": 128},
+)
 
 
 class Trial:
@@ -87,7 +94,7 @@ class Trial:
             return False
         if value.numbers is None:
             self._ledger.record(self._examiner, value)
-            self._leave_out_all("every other case", "an ordinary call already fails")
+            self._leave_out_all("every other case", f"an ordinary call fails{self._remedy(value)}")
             return False
         for probe, outcome in outcomes.items():
             if probe in self._offered and (why := self._not_offered(outcome)):
@@ -103,6 +110,18 @@ class Trial:
                     self._offered.remove(each)
                     self._ledger.leave_out(each.quantity, _named(each), why)
         return True
+
+    def _remedy(self, failed: Outcome) -> str:
+        """The first of some common limits under which the call goes through."""
+        if failed.failure is None or failed.failure.why is not Why.RAISED:
+            return ""
+        for limits in _COMMON_LIMITS:
+            scope = replace(self._scope, limits=replace(self._scope.limits, **limits))
+            case = scope.fit(Plan(scope).plain())
+            if case and isinstance(call(self._adapter, case, [VALUE]).results[VALUE], Reading):
+                flags = (f" --limit {name}={np.squeeze(value)}" for name, value in limits.items())
+                return f"; declare{''.join(flags)}"
+        return ""
 
     def _padded(self, case: Case) -> Case:
         """Where each shape costs a compilation, the packed cases repeat their units up to one common length."""
@@ -149,7 +168,8 @@ class Trial:
         outcomes = self._examiner.examine(case, self._probes(case))
         for probe, outcome in outcomes.items():
             if outcome.failure and not outcome.defects:
-                self._ledger.leave_out(probe.quantity, _circumstance(case), outcome.failure.message)
+                what = f"some of {_named(probe)}" if outcome.failure.why is Why.ABSENT else _circumstance(case)
+                self._ledger.leave_out(probe.quantity, what, outcome.failure.message)
             self._ledger.record(self._examiner, outcome)
         failure = outcomes[VALUE].failure
         if failure and failure.why is Why.CRASHED:

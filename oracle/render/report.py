@@ -138,7 +138,7 @@ def _left_out(results: Sequence[Result], verbose: bool) -> Iterator[RenderableTy
             by_reason: dict[str, list[str]] = {}
             for what, why in gaps.items():
                 by_reason.setdefault("not offered" if why == f"takes no {what}" else why, []).append(what)
-            cut = None if verbose else 48
+            cut = None if verbose else 72
             texts = [f"{', '.join(whats)} ({why[:cut]}{'…' * (why[:cut] != why)})" for why, whats in by_reason.items()]
             yield plain(f"Not checked on {backend}: {'; '.join(texts)}.", "dim")
 

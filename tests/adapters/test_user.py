@@ -214,3 +214,16 @@ def test_the_import_path_is_left_as_it_was(tmp_path):
 def test_a_function_that_cannot_be_called_gets_the_remedy(function, settings, message):
     with pytest.raises(oracle.OracleError, match=message):
         oracle.compare("bce_with_logits", function, dtype="float32", **settings)
+
+
+def test_keywords_that_are_never_read_offer_no_option():
+    def swallows(input, target, **kwargs):
+        return F.l1_loss(input, target)
+
+    def forwards(input, target, **kwargs):
+        return (lambda: F.l1_loss(input, target, **kwargs))()
+
+    settings = {"dtype": "float32", "values_only": True}
+    for function, left_out in ((swallows, {"reduction", "weight"}), (forwards, set())):
+        report = oracle.compare("l1_loss", function, **settings)
+        assert report.passed and set(report.result().uncovered) - {"mixed dtypes"} == left_out
