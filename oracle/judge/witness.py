@@ -21,6 +21,8 @@ from oracle.verdict import CONVENTION, WRONG
 MANY, SEEDED = "several elements", "a cotangent other than 1"
 #: A result with more elements than this is shown by its worst one.
 _SHOWN = 32
+#: Inputs beyond this or its inverse, or whose squares leave the dtype's range, are rare in a model.
+_EXTREME = 1e18
 
 
 def features(case: Case) -> frozenset[str]:
@@ -79,7 +81,8 @@ def write_up(examiner: Examiner, outcome: Outcome, flaw: Flaw, like: str = "") -
         cause = f"{cause} (with {', '.join(shown)})"
     with np.errstate(all="ignore"):
         largest, smallest = magnitudes(case.units)
-    far = np.any(largest > case.dtype.max**0.5) or np.any((smallest > 0) & (smallest < case.dtype.tiny**0.5))
+    high, low = min(case.dtype.max**0.5, _EXTREME), max(case.dtype.tiny**0.5, 1 / _EXTREME)
+    far = np.any(largest > high) or np.any((smallest > 0) & (smallest < low))
     return Finding(
         flaw.verdict,
         cause,

@@ -29,8 +29,8 @@ def atlas(report: Report, path: str, snippets: str) -> str:
         fenced(_REMAKE.format(path), "sh"),
         table(["backend", "ops", "with a `wrong` result", "at worst `imprecise`"], _counts(report, backends)),
         "A cause may show in several dtypes and quantities, and has one witness here. Each `wrong` one links to a "
-        "snippet that runs without this package. *Extreme* marks a witness beyond the square root of the dtype's "
-        "largest or smallest number.",
+        "snippet that runs without this package. *Extreme* marks a witness with a number beyond 1e±18, or "
+        "one whose square leaves the dtype's range.",
     ]
     for backend in backends:
         for verdict in (Verdict.WRONG, Verdict.IMPRECISE):
