@@ -21,6 +21,8 @@ class Diagnosis:
     def sign(self, *, seeded: bool) -> Sign:
         """`seeded` says that the witness needs a cotangent or a direction other than ones."""
         case, sign, numbers = self._case, self._flaw.sign, self._witness.numbers
+        if sign is Sign.MASKED and not self._needs_the_mask():
+            sign = Sign.NON_FINITE
         if numbers is None or sign.family not in (Sign.MISMATCH, Sign.NON_FINITE):
             return sign
         if case.manner is not Manner.PLAIN:
@@ -36,6 +38,8 @@ class Diagnosis:
         if self._flaw.verdict is not Verdict.WRONG:
             small = np.abs(numbers.expected.exact) * 64 * case.dtype.eps < numbers.expected.loose
             return Sign.CANCELLATION if (small & (numbers.grades > CONVENTION)).any() else Sign.ROUNDING
+        if sign is Sign.SATURATION and usual(case.units).all():
+            sign = Sign.SLIGHT
         if sign is Sign.SLIGHT and (numbers.error * 1600 * case.dtype.eps > numbers.expected.loose).any():
             # Slight on most points, but not on the one that is shown.
             sign = Sign.MISMATCH
@@ -69,6 +73,12 @@ class Diagnosis:
         step = (reach or 1) / 32 * (1 + np.arange(main.size).reshape(main.shape) / main.size)
         sides = [case.updated({name: case.dtype.round(main + way * step)}) for way in (-1, 1)]
         return all(self._cured(side) for side in sides if self._valid(side))
+
+    def _needs_the_mask(self) -> bool:
+        masks = {name: x for name, x in self._case.tensors.items() if self._case.form.tensors[name].masked}
+        filled = {name: np.where(x == -np.inf, x[np.isfinite(x)].min(initial=-1), x) for name, x in masks.items()}
+        unmasked = self._case.updated(filled)
+        return not self._valid(unmasked) or self._cured(unmasked)
 
     def _needs_the_offset(self) -> bool:
         case, main = self._case, self._case.form.main

@@ -113,7 +113,7 @@ TRIPLETS = (
     Option("margin", 1.0, (4.0, 0.3), POSITIVE),
 )
 SWAP = Option("swap", False, (True,))
-NORM = (Option("p", 2.0, (1.0, 2.5), Interval(1)), Option("eps", 1e-6, (0.25, 0.0), NON_NEGATIVE))
+NORM = (Option("p", 2.0, (1.0, 3.0), Interval(1)), Option("eps", 1e-6, (0.25, 0.0), NON_NEGATIVE))
 _TRIPLET = Form((*TRIPLETS, *NORM, SWAP, REDUCTION), triplet, stable_triplet, scale=triplet_scale)
 TRIPLET = Op("triplet_margin_loss", (_TRIPLET,))
 #: With torch's default distance. A function is not data, so another distance is an op of your own.
