@@ -11,6 +11,9 @@ from oracle.dtypes import Array
 from oracle.spec import Batching, Form, Option, Options, Scalar, Shape, Tensor, invoke
 from oracle.units import Units, flatten, split_shape
 
+_VERBS = {Batching.BROADCAST: "broadcast to", Batching.ONE_AXIS: "have, but for one axis of size 1,"}
+_BATCHES = {Batching.BROADCAST: "broadcasts to the batch", Batching.ONE_AXIS: "the batch; one axis may be 1"}
+
 
 @dataclass(frozen=True)
 class Violation:
@@ -70,9 +73,8 @@ def shape_violations(form: Form, tensors: Mapping[str, Any], options: Options) -
                 return
         wanted = tuple(sizes.setdefault(letter, size) for letter, size in zip(tensor.core, core, strict=True))
         whole = () if form.shared(tensor, options) else batch
-        broadcasts = tensor.batching is Batching.BROADCAST
-        if core != wanted or not (_broadcasts(own, whole) if broadcasts else own == whole):
-            verb = "broadcast to" if broadcasts else "have"
+        if core != wanted or not (own == whole or _broadcasts(tensor.batching, own, whole)):
+            verb = _VERBS.get(tensor.batching, "have")
             yield Violation(f"{name}.shape", f"{name} must {verb} the shape {whole + wanted}, not {shape}")
 
 
@@ -84,8 +86,11 @@ def _odd_width(form: Form, core: Shape) -> bool:
     return bool(core and form.output) and form.core_sizes(core[-1])[form.main.core[-1]] != core[-1]
 
 
-def _broadcasts(shape: Shape, to: Shape) -> bool:
-    return len(shape) <= len(to) and all(a in (1, b) for a, b in zip(shape[::-1], to[::-1], strict=False))
+def _broadcasts(batching: Batching, shape: Shape, to: Shape) -> bool:
+    odd = [a for a, b in zip(shape[::-1], to[::-1], strict=False) if a != b]
+    if batching is Batching.ONE_AXIS:
+        return len(shape) == len(to) and odd == [1]
+    return batching is Batching.BROADCAST and len(shape) <= len(to) and set(odd) <= {1}
 
 
 def layout(form: Form, tensor: Tensor) -> str:
@@ -94,7 +99,7 @@ def layout(form: Form, tensor: Tensor) -> str:
     if tensor.batching is Batching.SHARED:
         return core or "a scalar"
     if tensor is not form.main:
-        batch = "broadcasts to the batch" if tensor.batching is Batching.BROADCAST else "the batch"
+        batch = _BATCHES.get(tensor.batching, "the batch")
     elif form.ranks.stop >= Form.ranks.stop:
         batch = f"{form.ranks.start} or more batch axes" if form.ranks.start else "any batch"
     else:

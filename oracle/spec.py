@@ -26,6 +26,7 @@ T = TypeVar("T")
 class Batching(Enum):
     FULL = auto()  # has the whole batch shape
     BROADCAST = auto()  # broadcasts to it
+    ONE_AXIS = auto()  # has its rank, and broadcasts along one axis at most
     SHARED = auto()  # has no batch axes
     OUTPUT = auto()  # like the forward op's output: shared under a reduction, else full
 

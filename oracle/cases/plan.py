@@ -237,7 +237,8 @@ class Plan:
         cuts: list[Any] = [np.s_[0], np.s_[:, :1], np.s_[0, 0]]
         for cut, reduction in zip(cuts, itertools.cycle(self._reductions()), strict=False):
             drawer = self.drawer("broadcast", {**everything, **reduction})
-            names = [each.name for each in drawer.tensors if each.batching is Batching.BROADCAST]
+            kinds = (Batching.BROADCAST, Batching.ONE_AXIS) if cut is cuts[1] else (Batching.BROADCAST,)
+            names = [each.name for each in drawer.tensors if each.batching in kinds]
             if names and 2 in self.form.ranks:
                 # A square batch, so that broadcasting along the wrong axis raises nothing and has to be seen.
                 case = self.shaped(drawer, (3, 3))

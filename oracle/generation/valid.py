@@ -82,7 +82,7 @@ class ValidCalls:
         needed = not tensor.optional or tensor.name in (*scope.always, *scope.pins)
         if not needed and tensor.name not in scope.free:
             return [Presence.ABSENT]
-        broadcast = [Presence.BROADCAST] * (tensor.batching is Batching.BROADCAST)
+        broadcast = [Presence.BROADCAST] * (tensor.batching in (Batching.BROADCAST, Batching.ONE_AXIS))
         return [*[Presence.ABSENT] * (not needed), Presence.WHOLE, *broadcast]
 
     def _passed(self, row: Row) -> Options:
@@ -149,6 +149,9 @@ class ValidCalls:
         if presence is Presence.WHOLE or not batch:
             return batch
         uniform = self._rng.random
+        if tensor.batching is Batching.ONE_AXIS:
+            axis = int(uniform() * len(batch))
+            return (*batch[:axis], 1, *batch[axis + 1 :])
         # Where the core axes are placed by the rank, dropping an axis would move them.
         dropped = 0 if tensor.axes else int(uniform() * (len(batch) + 1))
         kept = tuple([size if uniform() < 0.6 else 1 for size in batch[dropped:]])

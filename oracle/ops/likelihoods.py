@@ -149,7 +149,7 @@ GAUSSIAN = Op(
             (
                 Tensor("input", less="target"),
                 Tensor("target"),
-                Tensor("var", NON_NEGATIVE),
+                Tensor("var", NON_NEGATIVE, batching=Batching.ONE_AXIS),
                 FULL,
                 Option("eps", 1e-6, (0.5,), POSITIVE),
                 REDUCTION,

@@ -9,7 +9,7 @@ from oracle.lazy import jnp
 from oracle.ops import stable
 from oracle.ops.backward import aten, of_output
 from oracle.ops.stable import Floats
-from oracle.spec import Form, Op, Option, Tensor, along_dim, bounded, selector
+from oracle.spec import Batching, Form, Op, Option, Tensor, along_dim, bounded, selector
 
 LOGITS = Tensor("input", core="C", axes=along_dim, less="max", masked=True)
 DIM = Option("dim", -1, (0, 1, -2), required=True)
@@ -106,7 +106,7 @@ LOGADDEXP = Op(
     "logaddexp",
     (
         Form(
-            (Tensor("input", less="other", masked=True), Tensor("other", masked=True)),
+            (Tensor("input", less="other", masked=True), Tensor("other", batching=Batching.BROADCAST, masked=True)),
             logaddexp,
             stable_logaddexp,
             scale=bounded,

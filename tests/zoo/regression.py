@@ -226,5 +226,11 @@ def epsilon_added_to_the_variance(x, y, var):
 
 
 @faulty("gaussian_nll_loss", "wrong-number")
+def variance_of_a_row_tiled_flat(x, y, var):
+    tiled = var.flatten().repeat(x.numel() // max(var.numel(), 1)).view(x.shape)
+    return standardised_first(x, y, tiled, reduction="none")
+
+
+@faulty("gaussian_nll_loss", "wrong-number")
 def constant_not_halved(x, y, var, full=False):
     return standardised_first(x, y, var, reduction="none") + full * math.log(2 * math.pi)
