@@ -1,6 +1,7 @@
-"""Lets a record display and export itself, without importing the views until it does."""
+"""What the records that users get have in common. Views are imported only when a record is shown."""
 
 import importlib
+from abc import ABC, abstractmethod
 from typing import Any
 
 
@@ -9,7 +10,22 @@ class Displayed:
         return str(importlib.import_module("oracle.render.notebook").html_of(self))
 
 
-class Reported(Displayed):
+class Judged(Displayed, ABC):
+    """What a command ends with. It is true if it passed."""
+
+    @property
+    @abstractmethod
+    def exit_code(self) -> int: ...
+
+    @property
+    def passed(self) -> bool:
+        return self.exit_code == 0
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+
+class Reported(Judged):
     """A report, or a record that holds one."""
 
     def to_html(self) -> str:

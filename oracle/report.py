@@ -132,13 +132,6 @@ class Report(Reported):
         """0: passed. 1: a failing finding. 2: the check could not be made."""
         return 1 if any(finding.fails for finding in self.findings) else 2 if self.problem else 0
 
-    @property
-    def passed(self) -> bool:
-        return self.exit_code == 0
-
-    def __bool__(self) -> bool:
-        return self.passed
-
     def result(self, quantity: str = "value", **where: str) -> Result:
         """The one result of the quantity that matches `op`, `backend` and `dtype`, as far as they are given."""
         found = [

@@ -37,13 +37,6 @@ class Outcome(Reported):
         """0: passed. 1: something is new or worse. 2: a check could not be made."""
         return 1 if self.failures else 2 if self.problem else 0
 
-    @property
-    def passed(self) -> bool:
-        return self.exit_code == 0
-
-    def __bool__(self) -> bool:
-        return self.passed
-
     def to_dict(self) -> dict[str, Any]:
         """A gate's is also a report's, which `diff` reads."""
         changes = [

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from oracle.display import Displayed
+from oracle.display import Judged
 from oracle.report import SCHEMA, to_json
 
 
@@ -78,7 +78,7 @@ class Fit:
 
 
 @dataclass(frozen=True)
-class Calibration(Displayed):
+class Calibration(Judged):
     results: tuple[Fit, ...]
     environment: Mapping[str, Any] = field(default_factory=dict)
 
@@ -101,13 +101,6 @@ class Calibration(Displayed):
     def exit_code(self) -> int:
         """0: passed. 1: a call failed. 2: the check could not be made."""
         return 1 if self.failures else 2 if self.problem else 0
-
-    @property
-    def passed(self) -> bool:
-        return self.exit_code == 0
-
-    def __bool__(self) -> bool:
-        return self.passed
 
     def to_dict(self) -> dict[str, Any]:
         results = [fit.to_dict() for fit in self.results]

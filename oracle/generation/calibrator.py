@@ -78,6 +78,8 @@ def calibrate_jobs(jobs: Sequence[Job]) -> Fit:
         made = [_valid_call(examiner, sample) for sample in valid]
         # An error proves nothing if the call would have raised unbroken too.
         sound = [sample for sample, each in zip(valid, made, strict=True) if each.response is Response.RAN]
+        if form.trusting and jobs[0].backend_name in BUILT_IN:
+            uncovered["invalid calls"], sound = "ATen does not check this op's arguments, and crashes on some", []
         calls += [*made, *(_invalid_call(examiner, sample) for sample in broken(op, sound, _EACH_WAY))]
     return Fit(op.name, jobs[0].backend_name, tuple(calls), uncovered, jobs[0].strict)
 

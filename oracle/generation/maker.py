@@ -69,7 +69,7 @@ class Maker:
         if tensor.name in self._pins or 0 in shape:
             return np.full(shape, self._pins.get(tensor.name, 0), recipe.dtype.numpy if tensor.real else np.int64)
         if tensor.derived:
-            units = recipe.dtype.cast(invoke(tensor.derived, self._units(recipe, earlier)))
+            units = recipe.dtype.cast(invoke(tensor.derived, {**recipe.options, **self._units(recipe, earlier)}))
             return np.array(unflatten(tensor, units, batch, recipe.options), order="C")
         if isinstance(domain, Classes):
             labels = np.asarray(self._stock.rng.random(shape) * recipe.sizes[domain.of], np.int64)

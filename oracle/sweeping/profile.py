@@ -93,13 +93,6 @@ class Sweep(Reported):
         return self.report.exit_code
 
     @property
-    def passed(self) -> bool:
-        return self.report.passed
-
-    def __bool__(self) -> bool:
-        return self.passed
-
-    @property
     def problem(self) -> str | None:
         """Why the check could not be made, in one line."""
         for result in self.results:
