@@ -61,9 +61,11 @@ def callee(op: Op, form: Form) -> Callee | None:
         return _callee(form, FUNCTIONS[op.name])
     if form.backward:
         names = tuple(each.name for each in form.parameters)
-        schema = getattr(torch.ops.aten, op.name).default._schema
+        # CTC's default overload takes its lengths as lists.
+        overload = "Tensor" if op.name == "_ctc_loss_backward" else "default"
+        schema = getattr(getattr(torch.ops.aten, op.name), overload)._schema
         named = [each.name for each in schema.arguments if each.kwarg_only]
-        found = _callee(form, f"torch.ops.aten.{op.name}.default")
+        found = _callee(form, f"torch.ops.aten.{op.name}.{overload}")
         leading = tuple(name for name in names if name not in named)
         return replace(found, positional=leading, keywords={name: name for name in named}, explicit=frozenset(named))
     for prefix, module in (("F", torch.nn.functional), ("torch", torch)):

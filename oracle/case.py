@@ -69,7 +69,8 @@ class Case:
                     for key, each in self.form.tensors.items()
                     if key in self.arrays and not each.derived
                 }
-                array = unflatten(tensor, self.dtype.round(invoke(tensor.derived, given)), batch, self.options)
+                units = self.dtype.round(invoke(tensor.derived, {**self.options, **given}))
+                array = unflatten(tensor, units, batch, self.options)
                 object.__setattr__(self, "arrays", {**self.arrays, name: array})
 
     @classmethod

@@ -49,7 +49,7 @@ class Tensor:
     masked: bool = False
     #: A factor that weighs only a part of the result, so that the op's scale never falls with it.
     partial: bool = False
-    #: A by-product of the forward pass, which a backward op is handed: a function of the other tensors' units.
+    #: A by-product of the forward pass, which a backward op is handed: a function of the options and other tensors.
     derived: Callable[..., Any] | None = None
 
     @property
@@ -174,6 +174,8 @@ class Form:
     order: int = 2
     #: A backward op: its `reduction` sets the divisor, and nothing is summed.
     backward: bool = False
+    #: ATen takes its arguments on trust, so an invalid call of ATen's own kernel can crash the process.
+    trusting: bool = False
     #: Tells the forms of one op apart.
     label: str = ""
 

@@ -98,7 +98,7 @@ def _bad_tensors(tensor: Tensor, array: Array, sample: Sample) -> Iterator[Chang
     outside: Mapping[str, float]
     if isinstance(tensor.domain, Interval):
         outside = _outside(tensor.domain)
-        yield f"{name}.dtype", "", {name: np.ceil(array.astype(float)).astype(np.int64)}
+        yield f"{name}.dtype", "", {name: np.ceil(np.nan_to_num(array.astype(float), neginf=0)).astype(np.int64)}
     else:
         # Only just outside: a kernel that does not check will read there. -1 is a common padding.
         outside = {"below": -2, "at the size": _core_size(sample), "past the size": _core_size(sample) + 1}

@@ -27,9 +27,10 @@ def sights(outcome: Outcome, template: Result) -> Iterator[Sight]:
     )
     rows = np.sort(units.distinct()[0])
     columns = [field.reshape(len(units), -1)[rows, -1].tolist() for field in fields]
-    labels = set()
+    tensors, labels = units.form.tensors, set()
+    telling = [name for name in units.tensors if not (tensors[name].factor or tensors[name].derived)]
     for row, exact, observed, grade, reach, tight, loose in zip(rows, *columns, strict=True):
-        shown = {name: x[row].tolist() for name, x in units.tensors.items() if not units.form.tensors[name].factor}
+        shown = {name: units.arrays[name][row].tolist() for name in telling}
         at = " ".join(f"{name}={brief(value, template.dtype)}" for name, value in shown.items())
         if at not in labels:
             labels.add(at)

@@ -24,8 +24,9 @@ def test_every_spec_calibrates_against_torch(op):
     assert calibration.passed, str(calibration)
     (fit,) = calibration.results
     assert set(fit.counts(valid=True)) == {Response.RAN}
-    assert fit.counts(valid=False).total()
-    assert not [what for what in fit.uncovered if "float16" not in what]
+    trusting = OPS[op].forms[0].trusting
+    assert bool(fit.counts(valid=False).total()) != trusting
+    assert [what for what in fit.uncovered if "float16" not in what] == ["invalid calls"] * trusting
 
 
 def with_tensor(name, **changes):

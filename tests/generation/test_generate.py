@@ -30,7 +30,8 @@ def settings(sample):
 def test_valid_samples_are_valid_distinct_seldom_empty_and_cover_every_pair(op):
     samples = list(oracle.generate(op))
     assert all(sample.valid and not broken_by(sample) for sample in samples)
-    assert all(np.isfinite(x.astype(float)).all() for sample in samples for x in sample.tensors.values())
+    drawn = (x for sample in samples for name, x in sample.tensors.items() if not sample.form.tensors[name].derived)
+    assert all(np.isfinite(x.astype(float)).all() for x in drawn)
     assert len({sample.signature for sample in samples}) == len(samples)
     for form in OPS[op].forms:
         own = [sample for sample in samples if sample.form is form]
