@@ -21,11 +21,12 @@ from oracle.probe import VALUE, Kind
 from oracle.units import COTANGENT, Units, described, direction, per_unit
 from oracle.verdict import Verdict
 
-#: How many calls of a new shape a witness may take.
-_BUDGET = {Cost.NOTHING: 80, Cost.JIT: 16, Cost.BUILD: 2}
-#: How many candidates a `wrong` witness may take in all, counting a large one once for every so many units.
-#: Other verdicts get fewer.
+#: How many calls of a new shape a `wrong` witness may take.
+_BUDGET = {Cost.NOTHING: 240, Cost.JIT: 16, Cost.BUILD: 2}
+#: How many candidates it may take in all, counting a large one once for every so many units.
 _TRIES, _UNITS_PER_TRY = 800, 4096
+#: Other verdicts get this many times fewer of both.
+_LESSER = 8
 _COUNTS = (2, 3, 4, 8, 16, 17, 32, 33, 64, 65, 129, 257, 1025, 2049, 4097, 1 << 14, 1 << 16, 1 << 18)
 
 
@@ -75,9 +76,10 @@ class Shrinker:
         """The witness grows from the first of the `rows` that fails alone, or else from the first."""
         self._examiner, self._scope, self._flaw = examiner, examiner.scope, flaw
         self._probe, self._origin, self._rows, self._row = outcome.probe, outcome, rows, rows[0]
-        self._drafts = drafts and examiner.adapter.drafts
-        self._budget = _BUDGET[examiner.adapter.cost]
-        self._tries = _TRIES if flaw.verdict is Verdict.WRONG else _TRIES // 8
+        effort = 1 if flaw.verdict is Verdict.WRONG else _LESSER
+        self._budget, self._tries = max(2, _BUDGET[examiner.adapter.cost] // effort), _TRIES // effort
+        # With so few shapes, a draft would only be compiled twice.
+        self._drafts = drafts and examiner.adapter.drafts and self._budget > 2
         self._shapes: set[object] = set()
         kinds = (Kind.VALUE, Kind.GRAD, outcome.probe.kind) if outcome.probe != VALUE else (Kind.VALUE,)
         self._kinds = outcome.case.kinds if flaw.sign is Sign.MUTATION else tuple(dict.fromkeys(kinds))
