@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from oracle.case import Case
-from oracle.dtypes import Array
+from oracle.dtypes import Array, DType
 from oracle.exact.confirm import mpmath_results
 from oracle.probe import VALUE, Kind, Probe
 from oracle.solve import Solution, essentials
@@ -134,6 +134,11 @@ class Expectations:
             return Expected(exact, tight, loose, shift, reach, np.abs(exact) + tight > limit)
         # The products with the cotangent and the direction round too.
         loose = loose + 2 * dtype.eps * np.where(np.isfinite(exact), np.abs(exact), 0)
+        if probe.direction and units.width > 1:
+            # A row's products with the direction may each be flushed, where the arithmetic has float32's range.
+            flushed = 2 * units.width * min(dtype.tiny, DType.FLOAT32.tiny) * np.maximum(gain, 1)
+            at_risk = (np.abs(exact) >= dtype.tiny) & (np.abs(exact) * dtype.eps < flushed)
+            reach = np.where(at_risk, np.maximum(reach, flushed), reach)
         overflows = np.abs(exact) + slack / dtype.eps > limit / _HEADROOM
         unbounded = per_unit(np.abs(truth[VALUE].value) > dtype.max, np.logical_and, True)
         for name in {probe.arg, probe.along} - {""} if probe.kind is not Kind.GRAD else ():
