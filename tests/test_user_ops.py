@@ -12,6 +12,10 @@ from mpmath import exp, log, mp, mpf, pi, sqrt
 
 import oracle
 from oracle import OracleError, Verdict
+from oracle.arguments import case_from
+from oracle.dtypes import DType
+from oracle.exact.truth import exact_truth
+from oracle.probe import VALUE
 
 
 @oracle.define(input=oracle.relative_to("target"))
@@ -139,7 +143,8 @@ SPELLINGS = {
     "normal": lambda x: mp.ncdf(x, 1, 2) * mp.npdf(x, sigma=3) + mp.erfinv(x),
     "bessel": lambda x: log(mp.besseli(0, x)) + mp.besselk(1, x) + mp.besselj(2, x),
     "bessel_order": lambda x: mp.besseli(x, 2),
-    "numerical": lambda x: mp.lambertw(x) + mp.e1(x),
+    "numerical": lambda x: mp.zeta(x) + mp.e1(x),
+    "lambert": lambda x: mp.lambertw(x),
     "roots": lambda x: mp.cbrt(x) + mp.root(x, 5) + mp.hypot(x, 2) + log(x, 2) + mp.norm([x, 1, -2], 3),
 }
 
@@ -167,6 +172,18 @@ def test_rows_are_lists_and_may_be_returned():
         return [x[i] - max(x[:i] + x[i + 1 :], default=0) for i in range(len(x))]
 
     assert oracle.eval(less_the_best_other, x=[[1, 5, 3]]).reference["value"].tolist() == [[-4, 2, -2]]
+
+
+def test_a_formula_that_raises_only_after_a_doubtful_comparison_is_run_again():
+    @oracle.define(x=oracle.row(), returns_row=True)
+    def sparsemax(x):
+        z = sorted(x, reverse=True)
+        k = max(k for k in range(1, len(z) + 1) if 1 + k * z[k - 1] > sum(z[:k]))
+        return [max(each - (sum(z[:k]) - 1) / k, 0) for each in x]
+
+    assert oracle.eval(sparsemax, x=[[1e300, 0], [0.5, 0]]).reference["value"].tolist() == [[1, 0], [0.75, 0.25]]
+    units = case_from(sparsemax, {"x": [1e30, 0]}, DType.FLOAT32).units
+    assert exact_truth(units, [VALUE], DType.FLOAT32)[VALUE].value.tolist() == [[1, 0]]
 
 
 def test_options_may_be_integers_flags_words_and_optional_tensors():

@@ -32,6 +32,7 @@ _NATIVE: dict[str, Callable[..., Any]] = {
         name: getattr(flint.arb, name)
         for name in ("sin", "cos", "asin", "acos", "atan", "asinh", "acosh", "atanh", "erfinv", "gamma")
     },
+    "lambertw": flint.arb.lambertw,
     "loggamma": flint.arb.lgamma,
     "psi": _polygamma,
     "besseli": lambda order, x: x.bessel_i(order),

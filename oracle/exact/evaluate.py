@@ -87,7 +87,7 @@ def settle(
     evaluation, index = Evaluation(len(points)), np.arange(len(points))
     for bits in (bits for bits in LADDER if bits >= start):
         with balls(bits) as arithmetic:
-            evaluate(points, index, probes, arithmetic, dtype, evaluation, lean)
+            evaluate(points, index, probes, arithmetic, dtype, evaluation, lean, last=bits == LADDER[-1])
         evaluation.bits = bits
         index = np.flatnonzero(evaluation.unsettled)
         if not len(index):
@@ -103,8 +103,10 @@ def evaluate(
     dtype: DType,
     into: Evaluation,
     lean: tuple[int, ...] = (),
+    *,
+    last: bool = True,
 ) -> None:
-    """One pass over the points at `index`."""
+    """One pass over the points at `index`. Unless it is the `last`, one at a higher precision can follow."""
     step = max(1, _PASS_SIZE // max(array[..., 0].size for array in points.reals.values()))
     waiting = [index[start : start + step] for start in range(0, len(index), step)]
     while waiting:
@@ -116,6 +118,15 @@ def evaluate(
                 into.record(part, _results(points.take(part), probes), run)
         except Fork as fork:
             waiting += [part[fork.taken], part[~fork.taken]]
+        except OracleError:
+            # A comparison that was flipped, or left undecided, may have led the formula where it cannot go on.
+            if lean:
+                evaluate(points, part, probes, arithmetic, dtype, into, last=last)
+            elif last or not run.unsettled.any():
+                raise
+            else:
+                into.unsettled[part[run.unsettled]] = True
+                waiting += [part[~run.unsettled]] * (not run.unsettled.all())
         finally:
             current.reset(token)
 

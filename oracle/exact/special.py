@@ -21,6 +21,7 @@ _SLOPES: dict[str, Callable[..., Real]] = {
     "atanh": lambda x: 1 / (1 - x**2),
     "erfinv": lambda x: sqrt(pi()) / 2 * exp(special("erfinv", x) ** 2),
     "gamma": lambda x: special("gamma", x) * special("psi", 0, x),
+    "lambertw": lambda x: exp(-special("lambertw", x)) / (1 + special("lambertw", x)),
     "loggamma": lambda x: special("psi", 0, x),
     "psi": lambda n, x: special("psi", n + 1, x),
     "besseli": lambda n, x: (special("besseli", n - 1, x) + special("besseli", n + 1, x)) / 2,
