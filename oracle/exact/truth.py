@@ -96,7 +96,9 @@ def _group(units: Units, probes: Sequence[Probe], dtype: DType, sensitive: bool)
         for probe in probes:
             other = leaning.floats(probe)
             other = np.where(np.isnan(other), truth[probe].value[near], other)
-            truth[probe].admit(other, other, near)
+            # The other branch rounds too, and may be far larger than the exact one and its allowance.
+            rounding = np.where(other == truth[probe].value[near], 0, 8 * dtype.eps * np.abs(other))
+            truth[probe].admit(other - rounding, other + rounding, near)
     _open_second_derivatives(truth)
     truth.matrix[..., found.open[:count]] = np.reshape([np.nan, 0, 0, ANYTHING], (4, 1, 1))
     return truth

@@ -76,7 +76,12 @@ def test_a_jump_keeps_its_value_and_leaves_its_slope_open():
 
 def test_a_comparison_that_rounding_could_flip_admits_both_branches():
     truth = truth_of(lambda x: maximum(x * 10 - 1, 0), [0.1, 0.1001], DType.FLOAT32)
-    assert truth[GRAD].reach.tolist() == [5, 0]
+    assert truth[GRAD].reach.tolist() == [pytest.approx(5, rel=1e-5), 0]
+
+
+def test_the_other_branch_is_allowed_its_own_rounding():
+    x = np.nextafter(math.exp(-100), 0)
+    assert defensible(truth_of(lambda x: maximum(log(x), -100), x)[GRAD])[1] > (1 + 2**-50) / x
 
 
 def test_rounding_is_followed_through_squares_beyond_float64():
@@ -85,7 +90,7 @@ def test_rounding_is_followed_through_squares_beyond_float64():
 
 def test_two_readings_are_both_defensible_and_the_first_is_exact():
     known = truth_of(lambda x: either(x, 2 * x), 1)[VALUE]
-    assert (known.value, defensible(known)) == (1, (1, 2))
+    assert (known.value, defensible(known)) == (1, pytest.approx((1, 2), rel=1e-14))
 
 
 def test_a_stored_intermediate_that_overflows_leaves_the_result_open():
