@@ -1,8 +1,9 @@
 """The fault zoo under OpInfo's samples and gradcheck, and under the oracle: python benchmarks/detection.py
 
 The peer holds each torch specimen against torch's own function on OpInfo's samples, with `assert_close` at its
-default tolerances, and runs `gradcheck` and `gradgradcheck` in float64. It leaves out samples with options that the
-specimen does not take, and derivatives that it does not offer. Specimens that are left no sample are not counted.
+default tolerances, and runs `gradcheck` and `gradgradcheck` in float64, in fast mode as torch's own tests do. It
+leaves out samples with options that the specimen does not take, and derivatives that it does not offer. Specimens that
+are left no sample are not counted.
 """
 
 import contextlib
@@ -65,7 +66,8 @@ def peer_fails(specimen: Any) -> bool | None:
             tried = True
             try:
                 torch.testing.assert_close(ours(input.clone()), theirs(input.clone()), equal_nan=True)
-                if dtype is torch.float64 and input.numel():
+                # A mismatch is explained with the whole Jacobian, which takes minutes for CTC's samples.
+                if dtype is torch.float64 and 0 < input.numel() < 4096:
                     for check in (gradcheck, gradgradcheck):
                         if passes(check, theirs, input) and passes(check, ours, input) is False:
                             return True
@@ -84,7 +86,7 @@ def passes(check: Callable[..., bool], function: Callable[..., Any], input: Any)
         ):
             return None
         try:
-            return check(function, input)
+            return check(function, input, fast_mode=True)
         except GradcheckError:
             return False
     return None

@@ -88,7 +88,10 @@ def nudges(units: Units) -> Iterator[Nudge]:
     seeds = [key for key, array in units.arrays.items() if key not in units.tensors and array[0].size > 1]
     for keys in ([key for key in seeds if key == COTANGENT], [key for key in seeds if key != COTANGENT]):
         if keys:
-            yield Nudge([{key: _alternating(units.arrays[key], run) for key in keys} for run in (1, 2)], np.add)
+            # Some pattern gives any two of the first 32 elements opposite signs. Together they weigh as two.
+            bits = min(max(2, (max(units.arrays[key][0].size for key in keys) - 1).bit_length()), 5)
+            steps = [{key: _alternating(units.arrays[key], 1 << bit) * 2 / bits for key in keys} for bit in range(bits)]
+            yield Nudge(steps, np.add)
 
 
 def _alternating(array: Array, run: int) -> Array:

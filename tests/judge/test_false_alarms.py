@@ -9,8 +9,11 @@ import torch
 
 import oracle
 from oracle.adapters.jax_jit import JaxAdapter
+from oracle.arguments import case_from
+from oracle.dtypes import DType
+from oracle.expected import Expectations
 from oracle.observation import Reading
-from oracle.probe import VALUE
+from oracle.probe import VALUE, Kind, Probe
 
 ONE_BELOW = 199.99999999999997
 
@@ -73,3 +76,10 @@ def test_what_a_draft_shows_first_is_found():
 
     (finding,) = oracle.compare("relu", forgets_three_axes, dtype="float32", values_only=True).findings
     assert finding.fails and finding.args["input"] == [[[-1]]]
+
+
+def test_terms_that_cancel_anywhere_in_a_row_count_towards_its_rounding():
+    arguments = {"input": [[5, -30, -30, -30, -30]], "target": [4], "direction:input": [[0.75, 1, 1, 1, 0.75]]}
+    case = case_from(oracle.show("cross_entropy"), arguments, DType.FLOAT32)
+    expected = Expectations(case)[Probe(Kind.JVP, "input")]
+    assert abs(expected.exact.item()) < 1e-14 and 2 < expected.tight.item() / DType.FLOAT32.eps < 8
