@@ -123,7 +123,7 @@ class Plan:
         yield from self._deep_batches()
         yield from self._broadcasts(everything)
         yield from self._all_ignored(everything)
-        for length, setting in zip(_LENGTHS, itertools.cycle([{}, mean]), strict=False):
+        for length, setting in zip(_LENGTHS, ({}, mean, {}, mean, mean), strict=True):
             yield self._repeating(self.drawer(length, setting), self.form.batch(length))
         for width, setting in zip(_WIDTHS, itertools.cycle([mean, everything]), strict=False):
             if self.form.main.core and width <= self.form.widest:
