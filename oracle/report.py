@@ -98,7 +98,10 @@ class Report(Reported):
             needs = finding.needs if finding.sign in ("wrong-number", "non-finite") else ()
             message = str(finding.observed)[:40] if finding.sign == "exception" else ""
             key = (result.op, result.backend, finding.verdict, finding.sign, finding.fails, needs, message)
-            groups.setdefault(key, []).append((result, finding))
+            # A witness that needs an option must not stand for one that does without.
+            first = groups.get((key, False), [(result, finding)])[0][1]
+            apart = finding.verdict is Verdict.WRONG and not set(first.needs) <= set(finding.needs)
+            groups.setdefault((key, apart), []).append((result, finding))
         return [Cause(tuple(members)) for members in groups.values()]
 
     def _ranked(self) -> list[tuple[Result, Finding]]:

@@ -9,8 +9,9 @@ from oracle.case import Case
 from oracle.dtypes import Array
 from oracle.judge.examine import Examiner
 from oracle.judge.outcome import Flaw, Outcome
-from oracle.judge.shrink import Shrinker, _with_classes
+from oracle.judge.shrink import Shrinker
 from oracle.judge.signs import Sign
+from oracle.judge.simpler import with_classes
 from oracle.judge.witness import write_up
 from oracle.results import Finding
 from oracle.units import per_unit
@@ -61,7 +62,7 @@ def narrowed(case: Case, width: int, errors: Array | None = None) -> Case:
     )
     ranked = ranked[(ranked >= 0) & (ranked < units.width)]
     kept = ranked[np.sort(np.unique(ranked, return_index=True)[1])][:width]
-    return case.with_units(_with_classes(case, np.sort(kept)), case.batch)
+    return case.with_units(with_classes(case, np.sort(kept)), case.batch)
 
 
 class Tracker:

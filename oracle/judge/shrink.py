@@ -12,13 +12,14 @@ from oracle.case import Case, Manner
 from oracle.constraints import violations
 from oracle.dtypes import Array
 from oracle.expected import arrange, exact_result
+from oracle.judge import simpler
 from oracle.judge.calls import call
 from oracle.judge.examine import DEAR_WIDTH, Examiner
 from oracle.judge.outcome import Flaw, Numbers, Outcome
 from oracle.judge.signs import Sign, on_landmark
 from oracle.observation import Cost, Failure, Why
 from oracle.probe import VALUE, Kind
-from oracle.units import COTANGENT, Units, described, direction, per_unit
+from oracle.units import per_unit
 from oracle.verdict import Verdict
 
 #: How many calls of a new shape a `wrong` witness may take.
@@ -30,17 +31,6 @@ _LESSER = 8
 _COUNTS = (2, 3, 4, 8, 16, 17, 32, 33, 64, 65, 129, 257, 1025, 2049, 4097, 1 << 14, 1 << 16, 1 << 18)
 
 
-def complexity(values: Array) -> Array:
-    """Low for numbers that a person would write: few digits, and near 1."""
-    with np.errstate(all="ignore"):
-        size = np.abs(values)
-        decade = np.floor(np.log10(size))
-        lead = size / 10.0 ** np.maximum(decade, -307)
-        digits = sum(np.abs(np.round(lead, places) - lead) > 1e-7 for places in (0, 1, 2, 4))
-        score = 1 + 3 * digits + np.abs(np.log10(size)) + 0.1 * (values < 0)
-    return np.where(np.isfinite(score), score, np.where(values == 0, 0.1 * np.signbit(values), 2))
-
-
 def telling(outcome: Outcome, flaw: Flaw, rows: Array) -> list[int]:
     """The row that makes the best witness: a gross failure, on simple numbers. Then the worst, as a spare."""
     if not outcome.by_unit or outcome.numbers is None or not len(outcome.case.units):
@@ -49,7 +39,7 @@ def telling(outcome: Outcome, flaw: Flaw, rows: Array) -> list[int]:
     rows = rows[:4096]
     units = outcome.case.units.take(rows)
     score = sum(
-        per_unit(complexity(array), np.add, 0)
+        per_unit(simpler.complexity(array), np.add, 0)
         for name, array in units.reals.items()
         if not units.form.tensors[name].factor
     )
@@ -116,18 +106,19 @@ class Shrinker:
         if self._origin.by_unit and self._origin.numbers is not None and len(case.units):
             lone, *others = (case.with_units(case.units.take([row])) for row in self._rows)
             if case.units.width > DEAR_WIDTH:
-                self._first(self._slices(lone))
+                self._first(simpler.ends_of_row(lone))
             # Most faults need nothing but their point, and one call shows it.
             elif not any(self._try(each) for one in (lone, *others) for each in self._plainer(one)):
                 any(map(self._try, self._copies(case, self._row)))
         elif case.units.width > DEAR_WIDTH:
-            self._first(self._slices(case))
+            self._first(simpler.ends_of_row(case))
         elif case.bulk:
             # The gradient of a shared tensor sums over every unit, and mpmath would take minutes for them all.
             self._first(case.with_units(case.units.take(slice(count))) for count in _COUNTS if count < len(case.units))
         if not self.confirmed:
             return self._confirm_in_place()
-        for step in (self._manner, self._settings, self._fewer, self._settings, self._narrower, self._seeds):
+        steps = (self._settings, self._fewer, self._settings, simpler.fewer_classes, simpler.plain_seeds)
+        for step in (simpler.plain_manner, *steps):
             while self._first(step(self.best.case)):
                 pass
         self._simplify_numbers()
@@ -164,14 +155,6 @@ class Shrinker:
         flaws = again.flaws() if again else ()
         return again if any(flaw.resembles(self._flaw) and self._row in rows for flaw, rows in flaws) else None
 
-    def _slices(self, case: Case) -> Iterator[Case]:
-        """A few classes from each end of a wide row, from few to many."""
-        width = case.units.width
-        for count in (count for count in (2, 9, 33, 129, 513, 2049) if count < width and not case.form.sizes):
-            yield case.with_units(
-                _with_classes(case, np.r_[: count // 2, width - (count + 1) // 2 : width]), case.batch
-            )
-
     def _shows(self, outcome: Outcome) -> bool:
         return any(flaw.resembles(self._flaw) for flaw, _ in outcome.flaws())
 
@@ -207,7 +190,7 @@ class Shrinker:
         before, confirmed = self.best, self.confirmed
         for candidate in candidates:
             if self._try(candidate):
-                if _size(self.best.case) < _size(before.case):
+                if simpler.bulkiness(self.best.case) < simpler.bulkiness(before.case):
                     return True
                 self.best, self.confirmed = before, confirmed
         return False
@@ -215,87 +198,27 @@ class Shrinker:
     def _plainer(self, case: Case) -> tuple[Case, ...]:
         """With the default options and seeds of ones, then with its own seeds, then as it is."""
         plain = replace(case, manner=Manner.PLAIN)
-        for name in sorted(case.settings):
-            plain = self._without(plain, name)
-        return self._ones(plain, [key for key in plain.arrays if key not in plain.tensors]), plain, case
-
-    def _without(self, case: Case, name: str) -> Case:
-        if name not in self._scope.free or name in (self._probe.arg, *self._scope.always):
-            return case
-        if name in case.tensors:
-            return replace(case, arrays={k: x for k, x in case.arrays.items() if k not in (name, direction(name))})
-        options = {**case.options, name: case.form.defaults[name]}
-        units = replace(case.units, options=options)
-        if name == "ignore_index":
-            target = units.arrays["target"]
-            units = units.updated({"target": np.where(target == case.options[name], np.asarray(options[name]), target)})
-        elif name != "reduction" and case.form.main.axes is None:
-            return replace(case, options=options)
-        try:
-            return case.with_units(units, case.batch)
-        except np.exceptions.AxisError:
-            return case
-
-    def _ones(self, case: Case, keys: Iterable[str]) -> Case:
-        """Ones; or, in a row, where ones often cancel, the first basis vector."""
-        arrays = {}
-        for key in keys:
-            array = case.arrays[key]
-            basis = np.arange(array.size).reshape(array.shape) == 0
-            arrays[key] = basis.astype(float) if described(case.form, key).core else np.ones(array.shape)
-        return case.updated(arrays)
-
-    def _manner(self, case: Case) -> Iterator[Case]:
-        if case.manner is not Manner.PLAIN:
-            yield replace(case, manner=Manner.PLAIN)
+        for name in self._dispensable(case):
+            plain = simpler.without(plain, name)
+        return simpler.ones(plain, [key for key in plain.arrays if key not in plain.tensors]), plain, case
 
     def _settings(self, case: Case) -> Iterator[Case]:
-        for name in sorted(case.settings):
-            yield self._without(case, name)
+        return (simpler.without(case, name) for name in self._dispensable(case))
 
-    def _seeds(self, case: Case) -> Iterator[Case]:
-        for key in case.arrays:
-            if key not in case.tensors:
-                yield self._ones(case, [key])
+    def _dispensable(self, case: Case) -> list[str]:
+        return sorted(case.settings.intersection(self._scope.free) - {self._probe.arg, *self._scope.always})
+
+    def _fewer(self, case: Case) -> Iterator[Case]:
+        return simpler.fewer_units(case, self._copies(case, 0) if len(case.units) > 64 else ())
 
     def _copies(self, case: Case, row: int) -> Iterator[Case]:
         """From few to many, if many fail at all."""
-
-        def copies(count: int) -> Case:
-            return case.with_units(case.units.take(np.full(count, row)), _like_batch(case, count))
-
-        before, most = (self.best, self.confirmed), copies(len(case.units))
+        before, most = (self.best, self.confirmed), simpler.copies(case, row, len(case.units))
         if _identity(most) == _identity(case) or self._try(most):
             self.best, self.confirmed = before
             counts = _COUNTS if self._examiner.adapter.cost is Cost.NOTHING else _COUNTS[::2]
-            yield from map(copies, (count for count in counts if count < len(case.units)))
+            yield from (simpler.copies(case, row, count) for count in counts if count < len(case.units))
             yield most
-
-    def _fewer(self, case: Case) -> Iterator[Case]:
-        count, units = len(case.units), case.units
-        if count > 1:
-            for row in range(min(count, 6)):
-                yield case.with_units(units.take([row]))
-        if len(case.batch) > 1:
-            yield case.with_units(units)
-        grid = np.arange(count).reshape(case.batch)
-        if count > 64:
-            yield from self._copies(case, 0)
-        for axis, size in enumerate(case.batch):
-            halves = [range((size + 1) // 2), range(size // 2, size)] if size > 1 else []
-            singles = [[i for i in range(size) if i != out] for out in range(size)] if 2 < size <= 6 else []
-            for kept in (*halves, *singles):
-                index = np.take(grid, list(kept), axis=axis)
-                yield case.with_units(units.take(index.ravel()), index.shape)
-
-    def _narrower(self, case: Case) -> Iterator[Case]:
-        width = case.units.width
-        if width > 1 and not case.form.sizes:
-            halves = [np.arange((width + 1) // 2), np.arange(width // 2, width)]
-            singles = [np.delete(np.arange(width), out) for out in range(width)] if 2 < width <= 8 else []
-            for kept in (*halves, *singles):
-                if len(kept) > 1:
-                    yield case.with_units(_with_classes(case, kept), case.batch)
 
     def _simplify_numbers(self) -> None:
         """Constant tensors if the witness is large; else each number in turn, staying on or off its landmark."""
@@ -331,37 +254,7 @@ class Shrinker:
                 return
 
 
-def _like_batch(case: Case, count: int) -> tuple[int, ...]:
-    return (*(1,) * (len(case.batch) - 1), count) if case.batch else case.form.batch(count)
-
-
-def _with_classes(case: Case, kept: Array) -> Units:
-    """Only the classes at `kept`. A label of another class becomes the last."""
-    units, arrays, letter = case.units, {}, case.form.main.core[-1]
-    for key, array in units.arrays.items():
-        tensor = described(units.form, key)
-        for axis in (axis for axis, each in enumerate(tensor.core, 1) if each == letter):
-            array = np.take(array, kept, axis=axis)
-        if getattr(tensor.domain, "of", None) == letter:
-            moved = np.minimum(np.searchsorted(kept, array), len(kept) - 1)
-            array = np.where(array == units.options.get("ignore_index"), array, moved)
-        elif key in units.tensors and getattr(tensor.domain, "simplex", False):
-            # The dropped mass goes to the last class, as far as the dtype can hold it.
-            rest = np.clip(1 - array[..., :-1].sum(axis=-1, keepdims=True), 0, 1)
-            array = np.concatenate([array[..., :-1], case.dtype.round(rest)], axis=-1)
-        arrays[key] = array
-    return replace(units, arrays=arrays)
-
-
 def _identity(case: Case) -> object:
     if case.piece or case.bulk:
         return object()
     return case.manner, dict(case.options), [(key, x.shape, x.tobytes()) for key, x in case.arrays.items()]
-
-
-def _size(case: Case) -> tuple[int, ...]:
-    """What shrinking lowers."""
-    seeds = [x for key, x in case.arrays.items() if key == COTANGENT or key not in case.tensors]
-    main = case.arrays[case.form.main.name]
-    odd = sum(not np.isin(x, (0, 1)).all() for x in seeds)
-    return case.manner is not Manner.PLAIN, main.size, len(case.settings), main.ndim, odd
