@@ -77,10 +77,9 @@ def one_op(folder: Path) -> None:
 
 def every_op(folder: Path, path: Path) -> None:
     header("`compare --all`", "seconds", "GB", "target")
-    for run in ("first", "repeat"):
-        cost = python("-m", "oracle", "compare", "--all", "--json", path, cache=folder / "all")
-        met = cost.seconds <= 300 and cost.peak <= 4e9
-        row(run, f"{cost.seconds:.0f}", f"{cost.peak / 1e9:.2f}", against("300 s, 4 GB", met))
+    cost = python("-m", "oracle", "compare", "--all", "--json", path, cache=folder / "all")
+    met = cost.seconds <= 300 and cost.peak <= 4e9
+    row("first run", f"{cost.seconds:.0f}", f"{cost.peak / 1e9:.2f}", against("300 s, 4 GB", met))
 
 
 def main() -> None:

@@ -28,6 +28,8 @@ def _held(process: psutil.Process) -> int:
 def python(*arguments: object, cache: str | Path = "off", folder: str | Path | None = None) -> Cost:
     """Exit status 1 is a finding. Any other but 0 is an error."""
     command, environment = [sys.executable, *map(str, arguments)], {**os.environ, "LOSS_ORACLE_CACHE": str(cache)}
+    # An installed package has its bytecode.
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
     started, peak = time.perf_counter(), 0
     process = psutil.Popen(command, cwd=folder, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while True:

@@ -1,6 +1,7 @@
 """Launching a Mosaic GPU kernel, and all that differs between JAX versions or in the interpreter."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -107,7 +108,10 @@ def _has_barriers(settings: Settings) -> bool:
 
 def largest_cluster(settings: Settings) -> int:
     """8 is the largest portable cluster. The interpreter of jax 0.10 has no cluster barrier."""
-    return 8 if _has_barriers(settings) and not (settings.interpreted and _BEFORE_0_11) else 1
+    # An interpreted block keeps one of XLA's threads while it waits, so too few of them is a deadlock.
+    threads = int(os.environ.get("PJRT_NPROC") or 0)
+    interpretable = not _BEFORE_0_11 and threads >= 16
+    return 8 if _has_barriers(settings) and (interpretable or not settings.interpreted) else 1
 
 
 def staging_area(length: int, dtypes: Sequence[DTypeLike], settings: Settings) -> dict[str, Any]:
