@@ -4,6 +4,7 @@ A result whose elements each belong to one unit is kept as (units, *core). Any o
 """
 
 import math
+from collections.abc import Collection
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -82,12 +83,12 @@ def unit_scale(units: Units, order: int) -> Array:
     return np.asarray(np.nan_to_num(np.broadcast_to(scale, len(units)), nan=0))
 
 
-def unit_gain(units: Units) -> Array:
+def unit_gain(units: Units, without: Collection[str] = ()) -> Array:
     """The product of each unit's weights. One that only weighs a part of the result, counts as at least 1."""
     gain = np.ones(len(units))
     for name, array in units.reals.items():
         tensor = units.form.tensors[name]
-        if tensor.factor:
+        if tensor.factor and name not in without:
             gain = gain * np.maximum(per_unit(np.abs(array), np.maximum, 0), tensor.partial)
     return gain
 
@@ -118,7 +119,9 @@ class Expectations:
         """For the distinct units, before the cotangent and the reduction."""
         dtype, units, truth = self.case.dtype, self.solution.units, self.solution.truth
         exact, slack, shift, reach = truth[probe]
-        gain = column(self._gain, exact)
+        # The derivative by a weight does not grow with that weight.
+        own = {name for name in (probe.arg, probe.along) if name and units.form.tensors[name].factor}
+        gain = column(unit_gain(units, own) if own else self._gain, exact)
         scale = column(unit_scale(units, probe.kind.order), exact) * gain
         tight, loose = bands(exact, slack, scale, np.maximum(gain, 1), dtype)
         if (terms := max(units.sizes.values(), default=1)) > 4:

@@ -100,7 +100,7 @@ class Report(Reported):
             key = (result.op, result.backend, finding.verdict, finding.sign, finding.fails, needs, message)
             # A witness that needs an option must not stand for one that does without.
             first = groups.get((key, False), [(result, finding)])[0][1]
-            apart = finding.verdict is Verdict.WRONG and not set(first.needs) <= set(finding.needs)
+            apart = finding.verdict is Verdict.WRONG and set(finding.needs) < set(first.needs)
             groups.setdefault((key, apart), []).append((result, finding))
         return [Cause(tuple(members)) for members in groups.values()]
 

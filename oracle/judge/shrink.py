@@ -147,7 +147,8 @@ class Shrinker:
         if case.units.width > DEAR_WIDTH:
             # The JAX reference keeps its say on the tolerance; the witness's exact result comes from mpmath.
             lone = case.with_units(case.units.take([self._row])) if origin.by_unit else case
-            witness = self._failing(replace(lone, bulk=True)) or origin
+            tried = (self._failing(replace(each, bulk=True)) for each in (*simpler.periodic(lone), lone))
+            witness = next(filter(None, tried), origin)
             return witness if borne_out(witness) else None
         solution = self._examiner.expectations(case).solution
         solution.make_exact(solution.place[[self._row] if origin.by_unit else slice(None)])

@@ -85,6 +85,13 @@ def ends_of_row(case: Case) -> Iterator[Case]:
         yield case.with_units(with_classes(case, np.r_[: count // 2, width - (count + 1) // 2 : width]), case.batch)
 
 
+def periodic(case: Case) -> Iterator[Case]:
+    """Rows as wide that repeat their first few classes, and so are short to write down."""
+    if not any(getattr(tensor.domain, "simplex", False) for tensor in case.form.tensors.values()):
+        for period in (1, 8, 64):
+            yield case.with_units(with_classes(case, np.arange(case.units.width) % period), case.batch)
+
+
 def with_classes(case: Case, kept: Array) -> Units:
     """Only the classes at `kept`. A label of another class becomes the last."""
     units, arrays, letter = case.units, {}, case.form.main.core[-1]

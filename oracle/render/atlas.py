@@ -1,6 +1,7 @@
 """The atlas: what each backend of a run gets wrong, and the conventions in which they differ."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from urllib.parse import quote
 
@@ -12,7 +13,7 @@ from oracle.report import Cause, Report, worst
 from oracle.results import Sight
 from oracle.verdict import Verdict
 
-_VERSIONED = ("torch", "jax", "optax", "paddlepaddle", "python", "machine")
+_VERSIONED = ("torch", "jax", "optax", "python", "machine")
 _REMAKE = "python -m oracle compare --all --json all.json\npython -m oracle atlas all.json --output {}"
 
 
@@ -20,11 +21,12 @@ def atlas(report: Report, path: str, snippets: str) -> str:
     """`path` is its own, and `snippets` the name of the page beside it."""
     backends = list(dict.fromkeys(result.backend for result in report.results if result.points))
     causes = report.causes
-    versions = ", ".join(f"{name} {report.environment[name]}" for name in _VERSIONED if name in report.environment)
+    packages = (*_VERSIONED, *["paddlepaddle"] * any("paddle" in name for name in backends))
+    versions = ", ".join(f"{name} {report.environment[name]}" for name in packages if name in report.environment)
     devices = ", ".join(sorted({result.runs_on for result in report.results if result.points}))
     blocks = [
         "# Atlas",
-        f"Where each framework differs from exact mathematics. Measured with {escaped(versions)}; {escaped(devices)}. "
+        f"Where each framework differs from exact mathematics. Measured with {code(versions)}, on {code(devices)}. "
         "This page is generated:",
         fenced(_REMAKE.format(path), "sh"),
         table(["backend", "ops", "with a `wrong` result", "at worst `imprecise`"], _counts(report, backends)),
@@ -103,7 +105,9 @@ def _conventions(sights: Sequence[Sight], backends: Sequence[str]) -> Iterator[s
         cells = [brief(seen[name].observed + 0.0) if name in seen else "" for name in backends]
         row = [code(op), code(quantity), code(at), *(f"**{x}**" if differ and x else x for x in cells)]
         if "nan" not in at and "inf" not in at:
-            finite += [row] * (math.isfinite(first.exact) or differ)
+            # A point that is open only by an overflow or a rounding is no convention to port.
+            at_kink = quantity != "value" and math.isfinite(first.observed) and not re.search(r"\de-?\d", at)
+            finite += [row] * (at_kink or differ)
         elif differ:
             others.append(row)
     headers = ["op", "quantity", "at", *map(escaped, backends)]

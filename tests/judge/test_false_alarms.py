@@ -83,3 +83,11 @@ def test_terms_that_cancel_anywhere_in_a_row_count_towards_its_rounding():
     case = case_from(oracle.show("cross_entropy"), arguments, DType.FLOAT32)
     expected = Expectations(case)[Probe(Kind.JVP, "input")]
     assert abs(expected.exact.item()) < 1e-14 and 2 < expected.tight.item() / DType.FLOAT32.eps < 8
+
+
+def test_the_bound_on_a_derivative_by_a_weight_does_not_shrink_with_that_weight():
+    def bound(weight):
+        case = case_from(oracle.show("gelu_backward"), {"grad_output": [weight], "self": [-6]}, DType.FLOAT32)
+        return Expectations(case)[Probe(Kind.GRAD, "grad_output")].loose.item()
+
+    assert bound(2.0**-16) == pytest.approx(bound(1), rel=1e-3)
