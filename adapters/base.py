@@ -81,4 +81,4 @@ def assemble(imports: Sequence[str], *blocks: str) -> str:
     """The set-up of a snippet: each import once, then the blocks."""
     text = "\n\n".join(block for block in blocks if block)
     lines = [*["import numpy as np"] * ("np." in text), *imports]
-    return "\n".join(line for line in dict.fromkeys(lines) if line not in text.splitlines()) + f"\n{text}\n"
+    return "\n".join([*(line for line in dict.fromkeys(lines) if line not in text.splitlines()), text, ""])
