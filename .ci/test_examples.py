@@ -1,7 +1,7 @@
 """Runs the examples of the README and the docs, each page in an empty folder.
 
-A page's python blocks run last, in order, in one interpreter; one that starts with `# NAME.py` or `# NAME.toml` is written
-to that file instead. Each `$` line of a console block must exit 0, or as its `# exits N` says.
+A page's python blocks run last, in order, in one interpreter; one that starts with `# NAME.py` or `# NAME.toml` is
+written to that file instead. Each `$` line of a console block must exit 0, or as its `# exits N` says.
 """
 
 import os
