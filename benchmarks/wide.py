@@ -80,7 +80,7 @@ def whole_processes(folder: Path) -> None:
         commands = {"`gate`": "-m oracle gate", "pytest, float32": "-m pytest", "`calibrate`": "-m oracle calibrate"}
         for work, command in commands.items():
             words = [*command.split(), *[*ops, "--backend", "torch"] * ("calibrate" in command)]
-            cost = python(*words, cache=folder / "cache", folder=folder)
+            _, cost = (python(*words, cache=folder / "repeats", folder=folder) for _ in range(2))
             row(f"{work}, whole process, repeat", count, f"{cost.seconds:.2g} in all", "", "")
 
 
