@@ -1,6 +1,7 @@
 """torch tensors and autograd."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -13,7 +14,7 @@ from oracle.adapters import torch_manners as manners
 from oracle.adapters.base import FrameworkAdapter, assemble, attempt, literal, plain_source, variables
 from oracle.case import Case, Manner
 from oracle.errors import OracleError
-from oracle.observation import Failure, Observation, Reading, Why
+from oracle.observation import Cost, Failure, Observation, Reading, Why
 from oracle.probe import VALUE, Kind, Probe
 from oracle.units import COTANGENT, direction
 
@@ -25,6 +26,18 @@ _LAYOUTS = {
     Manner.EXPANDED: manners.expanded,
 }
 _WRAPPERS = {Manner.VMAP: manners.vmapped, Manner.INPLACE: manners.in_place}
+_POISON = "torch.use_deterministic_algorithms(True, warn_only=True)  # Fills uninitialised memory with NaN."
+
+
+@contextmanager
+def _poisoned() -> Iterator[None]:
+    """As `_POISON`, whose public function would also import Inductor and change its settings."""
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
 
 
 def to_torch(array: np.ndarray) -> torch.Tensor:
@@ -79,9 +92,13 @@ class TorchAdapter(FrameworkAdapter):
             function = wrapper(function, *arguments)
         return function
 
+    def _poisons(self, case: Case) -> bool:
+        """A kernel may leave the sum of nothing unwritten, and a verdict must not hang on what the memory held."""
+        return not len(case.units) and self.cost is Cost.NOTHING
+
     def observe(self, case: Case, probes: Sequence[Probe]) -> Observation:
         session = _Session(self, case)
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), _poisoned() if self._poisons(case) else nullcontext():
             value = session.observation.results[VALUE] = attempt(session.value)
             if isinstance(value, Reading) and value.values.shape == case.shape(VALUE):
                 for probe in probes:
@@ -91,7 +108,7 @@ class TorchAdapter(FrameworkAdapter):
 
     def snippet(self, case: Case, probe: Probe) -> tuple[str, str]:
         helpers: dict[Callable[..., Any], None] = {}
-        lines = []
+        lines = [_POISON] * self._poisons(case)
         tracked = {probe.arg, probe.along} if probe.kind is not Kind.JVP else set()
         for key, name in variables(case, probe).items():
             dtype = f", dtype=torch.{case.dtype_of(key) if case.arrays[key].dtype.kind == 'f' else 'int64'}"

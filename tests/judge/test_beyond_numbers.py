@@ -70,3 +70,12 @@ def test_a_convention_that_depends_on_the_position_is_shown_and_does_not_fail():
 
     report = oracle.compare("relu", by_length, dtype="float32")
     assert report.passed and "position" in {each.sign for each in report.result("grad:input").findings}
+
+
+def test_a_result_that_is_never_written_is_wrong_whatever_the_memory_held():
+    def skips_empty_batches(input, target):
+        return F.l1_loss(input, target, reduction="sum") if input.numel() else torch.empty((), dtype=input.dtype)
+
+    report = oracle.compare("l1_loss", skips_empty_batches, dtype="float32", set={"reduction": "sum"}, values_only=True)
+    (finding,) = [each for each in report.findings if each.fails]
+    assert str(finding.observed) == "nan" and not torch.are_deterministic_algorithms_enabled()

@@ -33,9 +33,7 @@ def test_every_wrong_finding_of_the_atlas_has_its_snippet():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("name", "source"), FOUND, ids=[name for name, _ in FOUND])
 def test_each_snippet_shows_its_fault(name, source, run_snippet, request):
-    if "np.resize(0, (0," in source:
-        # The result is uninitialised memory, which this fills with NaN where chance might leave a 0.
-        torch.use_deterministic_algorithms(True)
+    if "use_deterministic_algorithms" in source:
         request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     printed = run_snippet(source)
     observed, exact = printed["observed"], printed["exact"]
