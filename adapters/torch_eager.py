@@ -94,7 +94,7 @@ class TorchAdapter(FrameworkAdapter):
 
     def _poisons(self, case: Case) -> bool:
         """A kernel may leave the sum of nothing unwritten, and a verdict must not hang on what the memory held."""
-        return not len(case.units) and self.cost is Cost.NOTHING
+        return not case.arrays[case.form.main.name].size and self.cost is Cost.NOTHING
 
     def observe(self, case: Case, probes: Sequence[Probe]) -> Observation:
         session = _Session(self, case)
