@@ -125,19 +125,17 @@ def _look_from_each_side(units: Units, centre: Points, index: Array, truth: Trut
             # A far smaller move of everything else breaks the ties that the step itself leaves standing.
             drift[name] = steps[name] * (rng.uniform(1, 2, (*array.shape[:-1], 1)) * 2.0**-64)
         moves = [
-            {**drift, name: drift[name] + steps[name] * (sign * pattern[..., None])}
+            (name, {**drift, name: drift[name] + steps[name] * (sign * pattern[..., None])})
             for name in names
             for pattern in patterns(steps[name].shape[:-1])
             for sign in (-1, 1)
         ]
-        points = _displaced(centre, moves)
+        points = _displaced(centre, [move for _, move in moves])
     sides = settle(points, truth.probes, dtype, start=LADDER[1])
     # An option of 0 collapses a piece of the formula to one point, whose slope is as defensible as its sides'.
     degenerate = any(units.form.options[name].domain and value == 0 for name, value in units.options.items())
     jumps = np.zeros(len(units), bool)
-    # A pole at the end of the domain, such as log 0 under a clamp: the slope there says nothing about the slope one
-    # ULP inside, so libraries pick any. NaN and inf are still wrong.
-    at_end = sides.undefined.reshape(len(moves), len(units)).any(axis=0)
+    outside = sides.undefined.reshape(len(moves), len(units))
     for probe in truth.probes:
         known = truth[probe]
         at = known.value[index]
@@ -153,6 +151,9 @@ def _look_from_each_side(units: Units, centre: Points, index: Array, truth: Trut
         unbounded = column(jumps, at) | ~np.isfinite(at) | ~np.isfinite(high - low)
         known.value[index] = np.where(unbounded, at, low / 2 + high / 2)
         known.reach[index] = np.where(unbounded, ANYTHING, np.where(_together(low, high), 0, (high - low) / 2))
+        # A pole at the end of an argument's domain, such as log 0 under a clamp: the slope by it there says nothing
+        # about the slope one ULP inside, so libraries pick any. NaN and inf are still wrong.
+        at_end = outside[[name in (probe.arg, probe.along) for name, _ in moves]].any(axis=0)
         known.reach[index[at_end]] = np.maximum(known.reach[index[at_end]], ANY_FINITE)
 
 

@@ -118,6 +118,13 @@ def log_of_a_zero_target(x, y):
     return y * (y.log() - x)
 
 
+@faulty("kl_div", "wrong-number", "grad:input")
+def gradient_through_a_stand_in_for_zero(x, y):
+    stand_in = torch.where(y == 0, 1, y).detach()
+    finite = torch.where(x.isinf(), 0, x)
+    return zero_targets_skipped(x.detach(), y, "none") - stand_in * (finite - finite.detach())
+
+
 @faulty("kl_div", "denominator")
 def batchmean_over_every_row(x, y, reduction="mean"):
     if reduction == "batchmean" and x.ndim > 1:
