@@ -67,7 +67,7 @@ def variables(case: Case, probe: Probe) -> dict[str, str]:
 
 
 def literal(case: Case, key: str) -> str:
-    return source(compact(case.arrays[key]))
+    return source(compact(case.passed(key)))
 
 
 def plain_source(function: Callable[..., Any]) -> str:

@@ -59,7 +59,7 @@ def needs_x64(case: Case) -> bool:
 
 class JaxAdapter(FrameworkAdapter):
     manners = frozenset(
-        {Manner.PLAIN, Manner.TRAINING, Manner.REPEATED, Manner.VMAP, Manner.WIDER_MAIN, Manner.WIDER_OTHERS}
+        {Manner.PLAIN, Manner.TRAINING, Manner.REPEATED, Manner.TILED, Manner.VMAP, *(x for x in Manner if x.mixed)}
     )
     cost = Cost.JIT
     jit = True

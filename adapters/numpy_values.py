@@ -19,7 +19,7 @@ _LAYOUTS = {
 
 
 class NumpyAdapter(FrameworkAdapter):
-    manners = frozenset({Manner.PLAIN, Manner.REPEATED, *_LAYOUTS})
+    manners = frozenset({Manner.PLAIN, Manner.REPEATED, Manner.TILED, *_LAYOUTS})
     differentiates = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

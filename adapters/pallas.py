@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from oracle.adapters.jax_jit import JaxAdapter
-from oracle.case import Case
+from oracle.case import Case, Manner
 from oracle.dtypes import DType
 from oracle.errors import OracleError
 from oracle.kernels_pallas import execution_path
@@ -25,6 +25,9 @@ class PallasAdapter(JaxAdapter):
     @classmethod
     def default_device(cls) -> str:
         return "cuda" if execution_path("kernel") == "gpu" else "cpu"
+
+    def supports(self, case: Case) -> bool:
+        return super().supports(case) and (case.manner is not Manner.TILED or self.runs_on == "cuda")
 
     def observe(self, case: Case, probes: Sequence[Probe]) -> Observation:
         if case.dtype not in (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32):

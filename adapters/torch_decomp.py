@@ -48,7 +48,7 @@ def decomposing() -> Any:
 
 class DecomposedAdapter(TorchAdapter):
     # Writing into a tensor, and vmap, take operators of their own, which a compiler rewrites before it decomposes.
-    manners = TorchAdapter.manners - {Manner.OUT, Manner.INPLACE, Manner.VMAP}
+    manners = TorchAdapter.manners - {Manner.OUT, Manner.INPLACE, Manner.AMONG_OTHERS, Manner.VMAP}
 
     def observe(self, case: Case, probes: Sequence[Probe]) -> Observation:
         with decomposing():

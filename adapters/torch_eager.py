@@ -21,11 +21,12 @@ from oracle.units import COTANGENT, direction
 _LAYOUTS = {
     Manner.STRIDED: manners.strided,
     Manner.TRANSPOSED: manners.transposed,
+    Manner.CHANNELS_LAST: manners.channels_last,
     Manner.MISMATCHED: manners.transposed,
     Manner.OFFSET: manners.offset,
     Manner.EXPANDED: manners.expanded,
 }
-_WRAPPERS = {Manner.VMAP: manners.vmapped, Manner.INPLACE: manners.in_place}
+_WRAPPERS = {Manner.VMAP: manners.vmapped, Manner.INPLACE: manners.in_place, Manner.AMONG_OTHERS: manners.among_others}
 _POISON = "torch.use_deterministic_algorithms(True, warn_only=True)  # Fills uninitialised memory with NaN."
 
 

@@ -20,6 +20,11 @@ def transposed(x: Tensor) -> Tensor:
     return x.permute(order).contiguous().permute(order)
 
 
+def channels_last(x: Tensor) -> Tensor:
+    """As convolutions leave their images."""
+    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+
+
 def offset(x: Tensor) -> Tensor:
     """Contiguous, but neither at the start of its storage nor aligned."""
     return torch.cat([x.new_full((3,), 7), x.flatten()])[3:].view(x.shape)
@@ -41,6 +46,22 @@ def vmapped(call: Call) -> Call:
         return torch.vmap(lambda x: call(x, *others))(torch.stack([first.detach() / 2, first]))[1]
 
     return mapped
+
+
+def among_others(call: Call) -> Call:
+    """Between two calls on other numbers, the first of which uses the same tensors."""
+
+    def reordered(x: Tensor) -> Tensor:
+        return x.detach().flip(list(range(x.ndim))) if x.is_floating_point() else x.clone()
+
+    def surrounded(*tensors: Tensor) -> Any:
+        reused = [reordered(x) for x in tensors]
+        call(*reused)
+        result = call(*(buffer.detach_().copy_(x) for buffer, x in zip(reused, tensors, strict=True)))
+        call(*(reordered(x).requires_grad_(x.requires_grad).clone() for x in tensors))
+        return result
+
+    return surrounded
 
 
 def into_out(call: Call, shape: Any) -> Call:

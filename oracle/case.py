@@ -14,6 +14,9 @@ from oracle.probe import VALUE, Kind, Probe, probes_of
 from oracle.spec import Form, Options, Shape, invoke
 from oracle.units import COTANGENT, Units, described, direction, flatten, split_shape, unflatten
 
+#: Elements in a tiled case. A sum in bfloat16 stalls after some hundreds of blocks, of a thousand or so each.
+_TILED = 1 << 21
+
 
 class Manner(StrEnum):
     """How the call is made. None of these may change the answer."""
@@ -21,11 +24,14 @@ class Manner(StrEnum):
     PLAIN = "plain"
     STRIDED = "strided tensors"
     TRANSPOSED = "transposed tensors"
+    CHANNELS_LAST = "channels-last tensors"
     MISMATCHED = "tensors of different layouts"
     OFFSET = "tensors with a storage offset"
     EXPANDED = "stride-0 tensors"
     TRAINING = "gradients being recorded"
     REPEATED = "a repeated call"
+    AMONG_OTHERS = "other calls before and after"
+    TILED = "a very large batch"
     SECOND_BACKWARD = "a second backward pass"
     VMAP = "vmap"
     OUT = "out="
@@ -116,6 +122,8 @@ class Case:
     @cached_property
     def probes(self) -> tuple[Probe, ...]:
         every, focus = probes_of(self.form, self.tensors, self.kinds), self.focus
+        if self.manner is Manner.TILED:
+            every = tuple(x for x in every if x == VALUE or (x.kind is Kind.GRAD and self._shared(x.arg)))
         if focus is None:
             return every
         return tuple(
@@ -142,10 +150,31 @@ class Case:
             return DType.FLOAT64 if self.dtype is DType.FLOAT32 else DType.FLOAT32
         return self.dtype
 
+    @property
+    def copies(self) -> int:
+        """How often a backend gets the batch along its first axis. That changes no mean, so it is judged as one."""
+        if self.manner is not Manner.TILED or self.piece or not self.batch:
+            return 1
+        return max(1, min(_TILED, 128 * self.form.widest) // self.arrays[self.form.main.name].size)
+
+    def _shared(self, key: str) -> bool:
+        return self.form.shared(described(self.form, key), self.options)
+
+    def _tiled(self, key: str, array: Array) -> Array:
+        if self.copies == 1 or key not in self.tensors or self._shared(key):
+            return array
+        return np.tile(array, (self.copies, *(1,) * (array.ndim - 1)))
+
     def typed(self, key: str) -> Array:
         """A new contiguous array with the very bits that every backend gets."""
         array = self.arrays[key]
-        return np.array(self.dtype_of(key).cast(array) if array.dtype.kind == "f" else array, order="C")
+        return self._tiled(
+            key, np.array(self.dtype_of(key).cast(array) if array.dtype.kind == "f" else array, order="C")
+        )
+
+    def passed(self, key: str) -> Array:
+        """The numbers that a backend gets, for a witness to write down."""
+        return self._tiled(key, self.arrays[key])
 
     def with_units(self, units: Units, batch: Shape | None = None) -> "Case":
         """The same kind of call on other units."""

@@ -8,10 +8,11 @@ import numpy as np
 
 from oracle.domains import Classes, Integers, Interval
 from oracle.dtypes import Array
-from oracle.spec import Batching, Form, Option, Options, Scalar, Shape, Tensor, invoke
+from oracle.spec import Batching, Form, Option, Options, Scalar, Shape, Tensor, along_dim, class_axis, invoke
 from oracle.units import Units, flatten, split_shape
 
 _VERBS = {Batching.BROADCAST: "broadcast to", Batching.ONE_AXIS: "have, but for one axis of size 1,"}
+_PLACES: dict[object, str] = {class_axis: " at axis 1", along_dim: " at dim"}
 _BATCHES = {Batching.BROADCAST: "broadcasts to the batch", Batching.ONE_AXIS: "the batch; one axis may be 1"}
 
 
@@ -96,6 +97,7 @@ def _broadcasts(batching: Batching, shape: Shape, to: Shape) -> bool:
 def layout(form: Form, tensor: Tensor) -> str:
     """Its axes, in words."""
     core = f"core ({', '.join(tensor.core)})" if tensor.core else ""
+    place = _PLACES.get(tensor.axes, "") if tensor.axes else " last"
     if tensor.batching is Batching.SHARED:
         return core or "a scalar"
     if tensor is not form.main:
@@ -104,7 +106,7 @@ def layout(form: Form, tensor: Tensor) -> str:
         batch = f"{form.ranks.start} or more batch axes" if form.ranks.start else "any batch"
     else:
         batch = f"{' or '.join(map(str, form.ranks))} batch axes"
-    return f"{batch} with {core}" if core else batch
+    return f"{batch} with {core}{place}" if core else batch
 
 
 def domain_violations(form: Form, tensors: Mapping[str, Array], options: Options) -> Iterator[Violation]:

@@ -170,13 +170,13 @@ class Expectations:
                 tight * size + underflow * case.separable(probe),
                 loose * size + underflow * case.separable(probe),
             )
-        if not case.separable(probe):
+        if not case.separable(probe) or case.copies > 1:
             terms = len(case.units) * math.prod(case.units.core(probe)) // max(1, math.prod(case.shape(probe)))
             magnitude, exact, tight, loose, shift, reach, overflows = (
                 _total(case, probe, np.asarray(part, float))[None]
                 for part in (np.abs(exact), exact, tight, loose, shift, reach, overflows)
             )
-            pairwise, serial = summation_bands(terms, magnitude, dtype)
+            pairwise, serial = summation_bands(terms * case.copies, magnitude, dtype)
             tight, loose = tight + pairwise + dtype.tiny, loose + serial + dtype.tiny
             overflows = (overflows > 0) | (magnitude > dtype.max)
         if not self._divisors.all():

@@ -107,10 +107,10 @@ def source(value: Any) -> str:
 def brief(value: Any, dtype: DType | None = None, digits: int = 4) -> str:
     """For people. With a dtype, a number gets as many digits as it takes to name it in that dtype."""
     if isinstance(value, dict):
-        content = brief(value["fill"], dtype) if "fill" in value else "…"
+        content = brief(value["fill"], dtype) if "fill" in value else f"{brief(value['cycle'], dtype)} repeated"
         return f"{'×'.join(map(str, value['shape']))} of {content}"
     if isinstance(value, list):
-        shown = [brief(item, dtype, digits) for item in value[:6]] + ["…"] * (len(value) > 6)
+        shown = [brief(item, dtype, digits) for item in value[:6]] + [f"…{len(value)} in all"] * (len(value) > 6)
         return f"[{','.join(shown)}]"
     if not isinstance(value, float):
         return str(value)

@@ -12,7 +12,7 @@ from oracle.cases.draw import Drawer
 from oracle.domains import Classes, Interval
 from oracle.dtypes import Array, DType
 from oracle.spec import Tensor
-from oracle.units import Units, column
+from oracle.units import Units, column, described
 
 Choice: TypeAlias = Mapping[str, Array]
 Pool: TypeAlias = Callable[[Interval, DType, Sequence[float]], Array]
@@ -134,15 +134,24 @@ def _grid(drawer: Drawer, count: int) -> Choice:
 
 
 def wide_units(drawer: Drawer, count: int) -> Units:
-    """Ordinary wide rows; for logits, one that rises, one with a late dominant class, and one masked at the front."""
+    """Wide rows. Of logits, the first rises, the second is masked at the front, and the next has a late dominant class.
+
+    In a fourth, all is of one sign, so that no sum along the row cancels.
+    """
     main = drawer.scope.form.main
     rows = drawer.ordinary(main, count)
     if main.less == "max":
         rows[0] = np.sort(rows[0] / 4, axis=-1)
-        rows[-1, ..., -1] += 100 * (rows.shape[-1] > 256)
+        rows[1:3, ..., -1][-1:] += 1000 * (rows.shape[-1] > 256)
+        rows[3:] /= 16
     if main.masked and count > 1:
         rows[1, ..., : rows.shape[-1] * 3 // 4] = -np.inf
     units = drawer.units(count, {main.name: rows})
+    for key, array in units.arrays.items():
+        tensor = described(units.form, key)
+        signed = key not in units.tensors or (tensor.real and _domain(tensor).low < 0 < _domain(tensor).high)
+        if signed and tensor.core and not units.form.shared(tensor, units.options) and key not in drawer.scope.pins:
+            units = units.updated({key: np.concatenate([array[:3], np.abs(array[3:])])})
     target = drawer.scope.form.tensors.get("target")
     if target and isinstance(target.domain, Classes) and "target" not in drawer.scope.pins:
         return units.updated({"target": np.array([units.sizes[target.domain.of] - 1, *units.arrays["target"][1:]])})

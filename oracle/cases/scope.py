@@ -14,7 +14,7 @@ from oracle.dtypes import DType
 from oracle.spec import Form, Options, Scalar
 from oracle.units import per_unit
 
-LAYOUTS = (Manner.STRIDED, Manner.TRANSPOSED, Manner.MISMATCHED, Manner.EXPANDED)
+LAYOUTS = (Manner.STRIDED, Manner.TRANSPOSED, Manner.CHANNELS_LAST, Manner.MISMATCHED, Manner.EXPANDED)
 #: A case that is called one unit at a time keeps this many.
 _MOST_CALLS = 2048
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from oracle.cases.scope import Scope
 from oracle.constraints import allows, option_violations
+from oracle.covering import Row, each_level, pairwise
 from oracle.dtypes import DType
-from oracle.generation.covering import Row, each_level, pairwise
 from oracle.generation.maker import Maker, Presence, Recipe
 from oracle.generation.sample import Sample
 from oracle.spec import Batching, Option, Options, Scalar, Shape, Tensor

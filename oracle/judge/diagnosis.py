@@ -13,6 +13,12 @@ from oracle.judge.signs import Sign, magnitudes, usual
 from oracle.probe import Kind
 from oracle.verdict import CONVENTION, Verdict
 
+_BY_MANNER = {
+    **dict.fromkeys((*LAYOUTS, Manner.OFFSET), Sign.LAYOUT),
+    Manner.AMONG_OTHERS: Sign.STATE,
+    Manner.TILED: Sign.ACCUMULATOR,
+}
+
 
 class Diagnosis:
     def __init__(self, examiner: Examiner, witness: Outcome, flaw: Flaw) -> None:
@@ -26,7 +32,7 @@ class Diagnosis:
         if numbers is None or sign.family not in (Sign.MISMATCH, Sign.NON_FINITE):
             return sign
         if case.manner is not Manner.PLAIN:
-            return Sign.LAYOUT if case.manner in (*LAYOUTS, Manner.OFFSET) else sign
+            return _BY_MANNER.get(case.manner, sign)
         reduced = case.form.reduction(case.options) != "none"
         summed = reduced or not self._witness.by_unit
         if (summed and len(case.units) > 16) or max(case.units.sizes.values(), default=1) > 16:

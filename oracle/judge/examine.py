@@ -32,9 +32,12 @@ class Examiner:
     def expectations(self, case: Case) -> Expectations:
         """Calls that differ only in their manner come one after another, and share theirs."""
         last = self._last
-        if not (last and last.case.arrays is case.arrays and last.case.options == case.options):
-            last = None
-        if last is None or last.case.piece != case.piece or not set(case.probes) <= set(last.case.probes):
+        if not (
+            last
+            and last.case.arrays is case.arrays
+            and (last.case.options, last.case.piece, last.case.copies) == (case.options, case.piece, case.copies)
+            and set(case.probes) <= set(last.case.probes)
+        ):
             last = self._last = Expectations(case)
         return last
 
@@ -53,9 +56,12 @@ class Examiner:
     def _outcome(self, case: Case, probe: Probe, result: Reading | Failure) -> Outcome:
         outcome = Outcome(case, probe)
         if isinstance(result, Failure):
-            if result.why is Why.ABSENT and not np.nan_to_num(self._sure(case, probe)).any():
-                # No path to the argument is a derivative of 0, which is what it should be.
-                return self._outcome(case, probe, Reading(np.zeros(case.shape(probe)), _dtypes(case, probe)[0]))
+            if result.why is Why.ABSENT:
+                # No path to the argument is a derivative of 0, which may be what it should be.
+                zeros = np.zeros(case.shape(probe))
+                numbers = Numbers.graded(arrange(case, probe, zeros), self.expectations(case)[probe], case)
+                if numbers.worst.max(initial=0) <= CONVENTION:
+                    return replace(outcome, numbers=numbers)
             outcome.failure = result
             if sign := _blame(case, probe, result):
                 outcome.defects[sign] = result.message
@@ -66,10 +72,6 @@ class Examiner:
                 outcome.defects[Sign.DTYPE] = f"{result.dtype}, not {case.dtype}"
             outcome.numbers = self._grade(case, probe, arrange(case, probe, result.values))
         return outcome
-
-    def _sure(self, case: Case, probe: Probe) -> Array:
-        expected = self.expectations(case)[probe]
-        return np.where((expected.reach > 0) | (np.abs(expected.exact) <= expected.tight), 0, expected.exact)
 
     def _grade(self, case: Case, probe: Probe, observed: Array) -> Numbers:
         """Where the JAX reference objects, ask exact arithmetic, until it has borne the reference out."""

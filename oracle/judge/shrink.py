@@ -250,7 +250,7 @@ class Shrinker:
             array[spot] = value
             candidate = case.updated({name: array})
             # Moving onto a landmark, or off one, could swap this fault for another.
-            stays = not self._origin.by_unit or on_landmark(candidate.units, case.dtype).any() <= marked
+            stays = spot is ... or not self._origin.by_unit or on_landmark(candidate.units, case.dtype).any() <= marked
             if math.isfinite(value) and stays and self._try(candidate):
                 return
 

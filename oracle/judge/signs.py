@@ -30,6 +30,7 @@ class Sign(StrEnum):
     DENOMINATOR = "denominator"
     COTANGENT = "cotangent"
     LAYOUT = "layout"
+    STATE = "state"
     EXCEPTION = "exception"
     CRASH = "crash"
     SHAPE = "shape"
@@ -72,10 +73,11 @@ _TEXTS = {
     Sign.SINGULAR: "NaN or inf at or near 0 or a pole: 0/0, log 0 or 0 × inf, perhaps in the unused branch of a where",
     Sign.MASKED: "a masked (-inf) entry spoils the result: 0 × -inf must be 0",
     Sign.NON_FINITE: "NaN or inf for a representable result",
-    Sign.ACCUMULATOR: "narrow accumulator or dropped elements: only a long sum or row goes wrong",
+    Sign.ACCUMULATOR: "only a long sum or row goes wrong: a narrow accumulator or index, or dropped or padded elements",
     Sign.DENOMINATOR: "wrong denominator: the sum is right and the mean is not",
     Sign.COTANGENT: "the incoming gradient (cotangent or tangent) is ignored or misapplied",
     Sign.LAYOUT: "assumes contiguous memory",
+    Sign.STATE: "state kept between calls: a shared buffer or a stale cache",
     Sign.EXCEPTION: "exception on a valid input",
     Sign.CRASH: "crash",
     Sign.SHAPE: "wrong shape",

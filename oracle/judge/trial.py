@@ -9,7 +9,10 @@ import numpy as np
 
 from oracle.case import Case, Manner
 from oracle.cases.lines import close_up_units
+from oracle.cases.manners import manners
+from oracle.cases.options import combinations, options, pairs
 from oracle.cases.plan import FIRST_ORDER, Plan
+from oracle.cases.shapes import accumulations, buckets, structures
 from oracle.dtypes import STANDARD
 from oracle.judge.calls import call
 from oracle.judge.examine import LONG, SHORT, Examiner
@@ -63,20 +66,23 @@ class Trial:
         return seen
 
     def _variety(self, lead: bool) -> Iterator[Case]:
-        """The cases that each have a shape or options of their own."""
+        """The cases with a shape or options of their own: simplest first, where a fault is easiest to read."""
         plan, cost = self._plan, self._adapter.cost
         turn = STANDARD.index(self._scope.dtype) if self._scope.dtype in STANDARD else 0
         step = {Cost.NOTHING: 1, Cost.JIT: 1 if lead else 4, Cost.BUILD: 6 if lead else 24}[cost]
-        structures = (
+        shapes = (
             case if cost is Cost.NOTHING or case.settings - {"reduction"} else replace(case, kinds=FIRST_ORDER)
-            for case in plan.structures()
+            for case in structures(plan)
         )
         # An option moves the numerics, which differ from dtype to dtype.
-        every, shared = ((), plan.options()) if cost is Cost.BUILD else (plan.options(), ())
+        every, shared = ((), options(plan)) if cost is Cost.BUILD else (options(plan), ())
         yield from every
-        yield from itertools.islice(itertools.chain(shared, plan.combinations(), structures), turn % step, None, step)
-        yield from plan.accumulations()
-        for case in plan.manners():
+        yield from itertools.islice(itertools.chain(shared, combinations(plan), shapes), turn % step, None, step)
+        if lead and cost is not Cost.BUILD:
+            yield from pairs(plan)
+            yield from itertools.islice(buckets(plan), 0, None, 1 if cost is Cost.NOTHING else 3)
+        yield from accumulations(plan)
+        for case in manners(plan):
             mixed = cost is Cost.JIT and case.manner.mixed and not case.settings - {"reduction"}
             if lead or cost is Cost.NOTHING or mixed:
                 yield case

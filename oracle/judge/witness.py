@@ -98,7 +98,7 @@ def write_up(examiner: Examiner, outcome: Outcome, flaw: Flaw, like: str = "") -
 
 
 def arguments(case: Case, probe: Probe) -> dict[str, Any]:
-    args = {name: compact(array) for name, array in case.tensors.items()}
+    args = {name: compact(case.passed(name)) for name in case.tensors}
     args |= {
         name: value for name, value in case.options.items() if name in case.settings or case.form.options[name].required
     }

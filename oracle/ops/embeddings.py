@@ -35,7 +35,7 @@ COSINE_SIMILARITY = Op(
             (
                 Tensor("x1", core="D", axes=along_dim),
                 Tensor("x2", core="D", axes=along_dim),
-                Option("dim", 1, (0, -1)),
+                Option("dim", 1, (0, -1, -2)),
                 Option("eps", 1e-8, (0.5,), POSITIVE),
             ),
             cosine_similarity,

@@ -1,11 +1,13 @@
 """ELU and its scaled forms."""
 
+from dataclasses import replace
+
 from oracle.domains import POSITIVE, REAL
 from oracle.exact import Real, exp
 from oracle.lazy import jnp
-from oracle.ops.backward import backward
+from oracle.ops.backward import aten, backward
 from oracle.ops.stable import Floats, expm1_below_zero
-from oracle.spec import Form, Op, Option, Tensor
+from oracle.spec import Form, Op, Option, Tensor, selector
 
 INPUT = Tensor("input")
 ALPHA = Option("alpha", 1.0, (2.0, 0.3, 0.0), REAL)
@@ -50,10 +52,31 @@ CELU = Op(
 SELU = Op("selu", (Form((INPUT,), selu, lambda input: stable(input, SELU_ALPHA, SELU_SCALE, 1)),))
 
 SCALES = (Option("scale", 1.0, (1.5,), POSITIVE), Option("input_scale", 1.0, (0.5,), POSITIVE))
-ELU_BACKWARD = backward(
+(_OF_INPUT,) = backward(
     Form((INPUT, ALPHA, *SCALES), general, stable),
     "elu_backward",
     "grad_output alpha scale input_scale is_result self_or_result",
     input="self_or_result",
-    extra=(Option("is_result", False, (), required=True),),
+    extra=(selector("is_result", False),),
+    label="from the input",
+).forms
+
+
+def from_result(grad_output: Real, alpha: Real, scale: Real, input_scale: Real, self_or_result: Real) -> Real:
+    return grad_output * (scale if self_or_result > 0 else input_scale * (self_or_result + alpha * scale))
+
+
+def stable_from_result(
+    grad_output: Floats, alpha: float, scale: float, input_scale: float, self_or_result: Floats
+) -> Floats:
+    return grad_output * jnp.where(self_or_result > 0, scale, input_scale * (self_or_result + alpha * scale))
+
+
+_OF_RESULT = replace(
+    _OF_INPUT,
+    parameters=tuple(selector("is_result", True) if x.name == "is_result" else x for x in _OF_INPUT.parameters),
+    definition=from_result,
+    stable=stable_from_result,
+    label="from the result",
 )
+ELU_BACKWARD = aten("elu_backward", _OF_INPUT, _OF_RESULT)

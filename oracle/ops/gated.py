@@ -88,7 +88,7 @@ GLU = Op(
     "glu",
     (
         Form(
-            (Tensor("input", core="C", axes=along_dim), Option("dim", -1, (0, 1))),
+            (Tensor("input", core="C", axes=along_dim), Option("dim", -1, (0, 1, -2))),
             glu,
             stable_glu,
             scale=lambda input: np.maximum(1, np.abs(input[:, : input.shape[1] // 2]).max(axis=1)),

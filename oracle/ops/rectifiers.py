@@ -33,7 +33,15 @@ LEAKY_RELU_BACKWARD = backward(
     LEAKY_RELU,
     "leaky_relu_backward",
     "grad_output self negative_slope self_is_result",
-    extra=(Option("self_is_result", False, (), required=True),),
+    extra=(Option("self_is_result", False, (True,), required=True),),
+    # The result has the input's sign only under a positive slope.
+    rules=(
+        Rule(
+            "negative_slope >= 0 with self_is_result",
+            lambda negative_slope, self_is_result: negative_slope >= 0 or not self_is_result,
+            {"negative_slope": -0.5, "self_is_result": True},
+        ),
+    ),
 )
 
 

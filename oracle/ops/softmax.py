@@ -2,8 +2,11 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from oracle import exact
 from oracle.domains import LOG_PROBABILITY, PROBABILITY
+from oracle.dtypes import Array
 from oracle.exact import Real, exp, fsum, log
 from oracle.lazy import jnp
 from oracle.ops import stable
@@ -24,6 +27,11 @@ def stable_softmax(input: Floats) -> Floats:
     return jnp.exp(stable.log_softmax(input))
 
 
+def largest_probability(input: Array) -> Array:
+    """Every term of a softmax and of its derivatives has a probability as a factor, and wide rows have small ones."""
+    return np.asarray(1 / np.exp(input - input.max(axis=-1, keepdims=True)).sum(axis=-1))
+
+
 def softmax_backward(grad_output: Real, output: Real) -> Real:
     """y (grad_output - Σ y grad_output)"""
     return output * (grad_output - fsum(output * grad_output))
@@ -33,7 +41,9 @@ def stable_softmax_backward(grad_output: Floats, output: Floats) -> Floats:
     return output * (grad_output - (output * grad_output).sum(axis=-1, keepdims=True))
 
 
-SOFTMAX = Op("softmax", (Form((LOGITS, DIM), softmax, stable_softmax, scale=bounded, output="C"),), ("_softmax",))
+SOFTMAX = Op(
+    "softmax", (Form((LOGITS, DIM), softmax, stable_softmax, scale=largest_probability, output="C"),), ("_softmax",)
+)
 SOFTMAX_BACKWARD = aten(
     "_softmax_backward_data",
     of_output(Tensor("output", PROBABILITY, "C", axes=along_dim), softmax_backward, stable_softmax_backward, DIM),

@@ -21,7 +21,8 @@ def argument_rows(form: Form) -> Iterator[tuple[str, str, str]]:
             values = f"{each.domain}{', -inf masks' * each.masked}"
             yield each.name, values, "optional; " * each.optional + layout(form, each)
         else:
-            yield each.name, describe(each).removeprefix("in "), f"default {each.default!r}"
+            tried = f"; tries {', '.join(map(brief, each.tries))}" * bool(each.tries and " or " not in describe(each))
+            yield each.name, describe(each).removeprefix("in "), f"default {each.default!r}{tried}"
 
 
 def render(op: Op, backends: Sequence[str] = ()) -> Group:

@@ -149,7 +149,8 @@ def witness(result: Result, finding: Finding) -> str:
     if isinstance(finding.observed, str) or finding.exact is None:
         return f"{result.dtype} {result.quantity} at {args}"
     exact, observed = (np.ravel(each).tolist() for each in (finding.exact, finding.observed))
-    digits = next((n for n in range(3, 17) if brief(exact, digits=n - 1) != brief(observed, digits=n - 1)), 4)
+    apart = {n for n in range(2, 17) if brief(exact, digits=n) != brief(observed, digits=n)}
+    digits = min((n for n in apart if n - 1 in apart), default=4)
     got, wanted = (brief(each[0] if len(each) == 1 else each, digits=digits) for each in (observed, exact))
     return f"{result.dtype} {result.quantity} at {args} is {got}, exact {wanted}"
 
@@ -158,6 +159,7 @@ def describe(cause: Cause, *, with_op: bool = False, with_snippet: bool = False)
     result, finding = cause.result, cause.finding
     label = _WORDS[finding.verdict] if finding.verdict is Verdict.WRONG else str(finding.verdict)
     who = f"{result.op} on " * with_op + result.backend + " (shared)" * finding.shared
+    who += " (fails)" * (finding.fails and finding.verdict is not Verdict.WRONG)
     yield Text.assemble((label, STYLES[finding.verdict]), plain(f" {who}: ", "bold"), plain(finding.cause))
     yield Padding(plain(witness(result, finding)), (0, 0, 0, 2))
     if len(cause.members) > 1:

@@ -14,6 +14,7 @@ from oracle.dtypes import DType
 from oracle.expected import Expectations
 from oracle.observation import Reading
 from oracle.probe import VALUE, Kind, Probe
+from tests.zoo.specimen import with_slope
 
 ONE_BELOW = 199.99999999999997
 
@@ -91,3 +92,12 @@ def test_the_bound_on_a_derivative_by_a_weight_does_not_shrink_with_that_weight(
         return Expectations(case)[Probe(Kind.GRAD, "grad_output")].loose.item()
 
     assert bound(2.0**-16) == pytest.approx(bound(1), rel=1e-3)
+
+
+def test_a_missing_second_derivative_is_not_taken_for_zero_where_an_option_rounds():
+    def loss(x, y, beta=1.0):
+        value = lambda x, y: torch.nn.functional.smooth_l1_loss(x, y, reduction="none", beta=beta)  # noqa: E731
+        return with_slope(value, lambda x, y: ((x - y) / beta).clamp(-1, 1))(x, y)
+
+    report = oracle.compare("smooth_l1_loss", loss, dtype="float32", set={"beta": 0.3})
+    assert report.passed, report

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from oracle.adapters.registry import find_backend
 from oracle.arguments import case_from
+from oracle.cases.options import combinations
 from oracle.cases.plan import Plan
 from oracle.cases.scope import Scope
 from oracle.dtypes import DType
@@ -144,6 +145,6 @@ def test_definition_matches_aten_or_optax_where_torch_has_no_samples(op):
     for form in op.forms:
         free = tuple(name for name in form.optional if name not in form.selectors)
         plan = Plan(Scope(form, DType.FLOAT64, free=free))
-        cases = [plan.plain(), *plan.combinations()]
+        cases = [plan.plain(), *combinations(plan)]
         for case in cases[:: 1 + len(cases) // 3]:
             assert_agrees(backend, op, case)

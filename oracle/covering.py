@@ -13,10 +13,14 @@ Choice: TypeAlias = tuple[int, int]
 _ATTEMPTS = 300
 
 
-def pairwise(counts: Sequence[int], allowed: Callable[[Row], bool], rng: random.Random) -> Iterator[Row]:
+def pairwise(
+    counts: Sequence[int], allowed: Callable[[Row], bool], rng: random.Random, had: Sequence[Row] = ()
+) -> Iterator[Row]:
     """Greedy: each row starts from a missing pair, and takes the levels that cover the most other missing pairs."""
     choices = [[(factor, level) for level in range(count)] for factor, count in enumerate(counts)]
     missing = dict.fromkeys(pair for a, b in itertools.combinations(choices, 2) for pair in itertools.product(a, b))
+    for pair in (pair for row in had for pair in itertools.combinations(enumerate(row), 2)):
+        missing.pop(pair, None)
     while missing:
         start = next(iter(missing))
         others = (

@@ -1,0 +1,81 @@
+"""The cases that try an op's options: alone, in combination and in pairs."""
+
+import itertools
+import random
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from oracle.case import Case
+from oracle.cases import points, values
+from oracle.cases.draw import Drawer
+from oracle.cases.plan import FIRST_ORDER, Plan, Setting
+from oracle.covering import Row, pairwise
+from oracle.dtypes import DType
+from oracle.units import COTANGENT
+
+
+def options(plan: Plan) -> Iterator[Case]:
+    """Each value of each option alone, then all together, at the landmarks that they move."""
+    alone = [{name: value} for name in plan.toggles for value in plan.tries(name)]
+    together = [plan.on(plan.toggles, turn) for turn in range(2)] if len(plan.toggles) > 1 else []
+    for setting in alone + together:
+        if plan.valid(drawer := plan.drawer(setting, setting)):
+            yield plan.packed(points.edge_units(drawer, values.moderate))
+
+
+def combinations(plan: Plan) -> Iterator[Case]:
+    """Every subset of the options under every reduction, with some weights zero and some labels ignored."""
+    for turn, subset in enumerate(_subsets(plan)):
+        for reduction in plan.reductions():
+            drawer = plan.drawer(subset, {**plan.on(subset, turn), **reduction}, width=4)
+            if plan.valid(drawer) and (len(subset) > 1 or drawer.options != plan.drawer("").options or subset):
+                case = plan.shaped(drawer, plan.form.batch(6))
+                yield _with_zero_weight(plan, case) if turn % 2 else case
+    yield from _with_far_factors(plan)
+
+
+def pairs(plan: Plan) -> Iterator[Case]:
+    """The pairs of option values that `combinations` leaves out: one option's special case may forget another."""
+    levels: list[list[Setting]] = [[{}, *({name: value} for value in plan.tries(name))] for name in plan.toggles]
+    levels.append(plan.reductions())
+
+    def drawer(row: Row) -> Drawer:
+        setting = {name: value for each, at in zip(levels, row, strict=True) for name, value in each[at].items()}
+        return plan.drawer(setting, setting, width=4)
+
+    had = [
+        (*((name in subset) * (1 + turn % len(plan.tries(name))) for name in plan.toggles), reduction)
+        for turn, subset in enumerate(_subsets(plan))
+        for reduction in range(len(levels[-1]))
+    ]
+    for row in pairwise(list(map(len, levels)), lambda row: plan.valid(drawer(row)), random.Random(0), had):
+        yield replace(plan.shaped(drawer(row), plan.form.batch(6)), kinds=FIRST_ORDER)
+
+
+def _subsets(plan: Plan) -> list[tuple[str, ...]]:
+    sizes = range(len(plan.toggles) + 1) if len(plan.toggles) < 5 else (0, 1, 2, len(plan.toggles))
+    return [subset for size in sizes for subset in itertools.combinations(plan.toggles, size)]
+
+
+def _with_zero_weight(plan: Plan, case: Case) -> Case:
+    changed = {}
+    for name, array in case.tensors.items():
+        if plan.form.tensors[name].factor and array.size > 1 and name not in plan.scope.pins:
+            changed[name] = np.where(np.arange(array.size).reshape(array.shape) == 1, 0, array)
+    return case.updated(changed)
+
+
+def _with_far_factors(plan: Plan) -> Iterator[Case]:
+    """Tiny weights, then vast ones under a scaled loss: they meet any clamp or epsilon on them or on their sum."""
+    half = plan.scope.dtype is DType.FLOAT16
+    gains = (2.0**-7, 32) if half else (2.0**-16, 2.0**16)
+    for gain, reduction in zip(gains, itertools.cycle(plan.reductions()), strict=False):
+        drawer = plan.drawer(gain, {**plan.on(plan.toggles, 0), **reduction}, width=4)
+        keys = [each.name for each in drawer.tensors if each.factor and each.name not in plan.scope.pins]
+        # The op's scale does not carry the cotangent of a row of outputs.
+        keys += [COTANGENT] * (gain > 1 and not (half or plan.form.output or plan.form.backward))
+        if keys and plan.valid(drawer):
+            case = plan.shaped(drawer, plan.form.batch(6))
+            yield case.updated({key: case.arrays[key] * gain for key in keys})

@@ -1,0 +1,135 @@
+"""The cases that try ranks, lengths, widths and long sums."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from oracle.case import Case, Manner
+from oracle.cases import points
+from oracle.cases.draw import Drawer
+from oracle.cases.plan import FIRST_ORDER, Plan, Setting
+from oracle.domains import Classes
+from oracle.dtypes import DType
+from oracle.probe import Kind, Probe
+from oracle.spec import Batching, Shape
+from oracle.units import COTANGENT, direction
+
+#: One past, one short of, and a whole number of the usual vector and block widths.
+_LENGTHS = (7, 33, 127, 1024, 1025)
+_WIDTHS = (1, 2, 8, 17, 256, 129, 1031)
+_BUCKETS = (48, 100, 384, 768, 1024, 2560, 4096)
+_LONG = (1 << 18) + 37
+#: A long case repeats this many units, so that exact arithmetic can judge it.
+_PERIOD = 61
+
+
+def structures(plan: Plan) -> Iterator[Case]:
+    """Ranks, empty and broadcast tensors, lengths around block widths, wide rows and long reductions."""
+    everything, mean = plan.on(plan.toggles, 0), plan.default_reduction()
+    settings = itertools.cycle([{**everything, **mean}, mean, everything, {}])
+    batches: list[Shape] = [(), (), (1,), (2, 3), (3, 3), (3, 1), (2, 3, 2), (2, 1, 2, 3)]
+    for batch, setting in zip(batches, settings, strict=False):
+        if len(batch) in plan.form.ranks:
+            yield plan.shaped(plan.drawer(batch, setting), batch)
+    for reduction, batch in zip(plan.reductions(), itertools.cycle([(0,), (2, 0)]), strict=False):
+        if plan.form.empty and plan.form.ranks.stop > 1:
+            yield plan.shaped(
+                plan.drawer(batch, reduction),
+                batch if len(batch) in plan.form.ranks else plan.form.batch(0),
+            )
+    yield from _deep_batches(plan)
+    yield from _broadcasts(plan, everything)
+    yield from _all_ignored(plan, everything)
+    for length, setting in zip(_LENGTHS, ({}, mean, {}, mean, mean), strict=True):
+        yield _repeating(plan, plan.drawer(length, setting), plan.form.batch(length))
+    for width, setting in zip(_WIDTHS, itertools.cycle([mean, everything]), strict=False):
+        if plan.form.main.core and width <= plan.form.widest:
+            units = points.wide_units(plan.drawer(width, setting, width), 3 if width < 1000 else 2)
+            yield plan.case(units, plan.form.batch(len(units)), kinds=tuple(Kind) if width < 100 else FIRST_ORDER)
+    if "reduction" in plan.form.options:
+        yield _repeating(plan, plan.drawer("sum", plan.scope.reduced("sum")), plan.form.batch(4099))
+
+
+def buckets(plan: Plan) -> Iterator[Case]:
+    """A row in each binade of widths, as kernels choose their code by the next power of two."""
+    rows = sum(bool(each.core) and each.name in plan.form.required for each in plan.form.tensors.values())
+    for width in _BUCKETS if plan.form.main.core else ():
+        if width <= min(plan.form.widest, _BUCKETS[-1] // rows**2):
+            drawer = plan.drawer(width, plan.default_reduction(), width)
+            yield plan.case(points.wide_units(drawer, 1), plan.form.batch(1), kinds=FIRST_ORDER)
+
+
+def accumulations(plan: Plan) -> Iterator[Case]:
+    """Sums long enough to expose a narrow accumulator."""
+    if plan.form.main.core and (width := min(plan.form.widest, 50257)) > _WIDTHS[-1]:
+        exact = plan.scope.dtype is DType.FLOAT64 or plan.form.stable is None
+        units = points.wide_units(plan.drawer("wide", width=4099 if exact else width), 2 if exact else 4)
+        # The slope by the partner of a masked logit is infinite, which only exact arithmetic can tell.
+        focus = Probe(Kind.GRAD, plan.form.main.name) if plan.form.main.masked and not exact else None
+        yield plan.case(units, plan.form.batch(len(units)), kinds=FIRST_ORDER, bulk=not exact, focus=focus)
+    if "reduction" in plan.form.options and plan.form.ranks.stop > 1:
+        mean = plan.default_reduction()
+        length = _LONG // (1 if plan.form.widest > _WIDTHS[-1] else 16) // plan.scope.width(1)
+        yield _repeating(plan, plan.drawer("long", mean, width=2), plan.form.batch(length))
+        yield from _tiled(plan)
+        if plan.form.main.core and 2 in plan.form.ranks:
+            yield _repeating(plan, plan.drawer("deep", {**plan.on(plan.toggles, 0), **mean}, 2), (2, length // 4))
+    else:
+        yield _repeating(plan, plan.drawer("long", width=2), plan.form.batch(min(_LONG, 70001)))
+
+
+def _repeating(plan: Plan, drawer: Drawer, batch: Shape) -> Case:
+    count = math.prod(batch)
+    units = drawer.units(min(count, _PERIOD)).take(np.arange(count) % _PERIOD)
+    case = plan.case(units, batch, kinds=FIRST_ORDER)
+    if count > 1 << 14 and plan.form.reduction(case.options) not in ("none", "sum"):
+        # As under loss scaling: otherwise the gradient of a long mean is subnormal in float16.
+        key = next(iter(plan.form.tensors)) if plan.form.backward else COTANGENT
+        return case.updated({key: case.arrays[key] * 1024})
+    return case
+
+
+def _tiled(plan: Plan) -> Iterator[Case]:
+    """A mean of millions. In float16 it would overflow, and float64 accumulators are not narrow."""
+    case = _repeating(plan, plan.drawer("tiled", plan.default_reduction(), width=2), plan.form.batch(8))
+    main = plan.form.main
+    along_first_axis = 0 not in main.core_axes(case.arrays[main.name].ndim, case.options)
+    mean = plan.form.summed(case.options) and plan.form.reduction(case.options) == "mean"
+    if mean and along_first_axis and plan.scope.dtype in (DType.BFLOAT16, DType.FLOAT32):
+        yield replace(case, manner=Manner.TILED)
+
+
+def _deep_batches(plan: Plan) -> Iterator[Case]:
+    """The other reductions, and each value of `dim`, where several batch axes tell them apart."""
+    others = [each for each in plan.reductions()[1:] if plan.form.reduction(each) != "none"]
+    dims = [{"dim": dim} for dim in plan.tries("dim")] if "dim" in plan.toggles else []
+    for setting, batch in [*itertools.product(others + dims, [(2, 3, 4)]), *itertools.product(dims, [(3, 2)])]:
+        drawer = plan.drawer("three axes", {**plan.on(plan.toggles, 1), **setting})
+        if len(batch) in plan.form.ranks and plan.valid(drawer):
+            yield plan.shaped(drawer, batch)
+
+
+def _broadcasts(plan: Plan, everything: Setting) -> Iterator[Case]:
+    cuts: list[tuple[int, Any]] = [(2, 0), (2, np.s_[:, :1]), (2, (0, 0)), (3, (0, 0)), (3, np.s_[0, :, :1])]
+    for (rank, cut), reduction in zip(cuts, itertools.cycle(plan.reductions()), strict=False):
+        drawer = plan.drawer("broadcast", {**everything, **reduction})
+        kinds = (Batching.BROADCAST, Batching.ONE_AXIS) if cut == np.s_[:, :1] else (Batching.BROADCAST,)
+        names = [each.name for each in drawer.tensors if each.batching in kinds]
+        if names and rank in plan.form.ranks:
+            # A square batch, so that broadcasting along the wrong axis raises nothing and has to be seen.
+            case = plan.shaped(drawer, (3, 3) if rank == 2 else (2, 2, 2))
+            keys = [key for name in names for key in (name, direction(name)) if key in case.arrays]
+            yield case.updated({key: np.asarray(case.arrays[key][cut]) for key in keys})
+
+
+def _all_ignored(plan: Plan, everything: Setting) -> Iterator[Case]:
+    target = plan.form.tensors.get("target")
+    for reduction in plan.reductions():
+        drawer = plan.drawer("ignored", {**everything, **reduction})
+        if target and drawer.ignores and (isinstance(target.domain, Classes) or not target.core):
+            case = plan.shaped(drawer, plan.form.batch(3))
+            yield case.updated({"target": np.full_like(case.arrays["target"], drawer.options["ignore_index"])})
