@@ -5,7 +5,7 @@ A result whose elements each belong to one unit is kept as (units, *core). Any o
 
 import math
 from collections.abc import Collection
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 
 import numpy as np
 
@@ -97,6 +97,7 @@ class Expectations:
     def __init__(self, case: Case) -> None:
         self.case = case
         self.solution = Solution(case)
+        self._scale = cache(partial(unit_scale, self.solution.units))
         self._repeats = len(self.solution.units) < len(case.units)
 
     @cached_property
@@ -109,7 +110,7 @@ class Expectations:
 
     @cached_property
     def _out_of_range(self) -> Array:
-        return np.asarray(unit_scale(self.solution.units, 0) > self.case.dtype.max)
+        return np.asarray(self._scale(0) > self.case.dtype.max)
 
     def __getitem__(self, probe: Probe) -> Expected:
         with np.errstate(all="ignore"):
@@ -122,7 +123,7 @@ class Expectations:
         # The derivative by a weight does not grow with that weight.
         own = {name for name in (probe.arg, probe.along) if name and units.form.tensors[name].factor}
         gain = column(unit_gain(units, own) if own else self._gain, exact)
-        scale = column(unit_scale(units, probe.kind.order), exact) * gain
+        scale = column(self._scale(probe.kind.order), exact) * gain
         tight, loose = bands(exact, slack, scale, np.maximum(gain, 1), dtype)
         if (terms := max(units.sizes.values(), default=1)) > 4:
             pairwise, serial = summation_bands(terms, np.abs(exact), dtype)

@@ -1,5 +1,6 @@
 """What is known about the results of each unit, however it was computed."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -46,13 +47,14 @@ class Truth:
     def __init__(self, units: Units, probes: Sequence[Probe], matrix: Array | None = None) -> None:
         self.probes = probes
         self._cores = [units.core(probe) for probe in probes]
-        self._starts = np.cumsum([0, *map(math.prod, self._cores)])
+        self._starts = [0, *itertools.accumulate(map(math.prod, self._cores))]
         self.matrix = np.zeros((4, self._starts[-1], len(units))) if matrix is None else matrix
 
     def __getitem__(self, probe: Probe) -> Known:
         at = self.probes.index(probe)
         rows = self.matrix[:, self._starts[at] : self._starts[at + 1]]
-        return Known(*np.moveaxis(rows.reshape(4, *self._cores[at], self.matrix.shape[-1]), -1, 1))
+        fields = rows.reshape(4, *self._cores[at], self.matrix.shape[-1])
+        return Known(*fields.transpose(0, -1, *range(1, fields.ndim - 1)))
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ def _trailing(tensor: Tensor) -> Shape:
 
 def flatten(tensor: Tensor, array: Any, batch: Shape, options: Options, xp: Any = np) -> Any:
     """From the caller's layout to (units, *core)."""
-    moved = xp.moveaxis(array, tensor.core_axes(array.ndim, options), _trailing(tensor))
+    moved = xp.moveaxis(array, tensor.core_axes(array.ndim, options), _trailing(tensor)) if tensor.axes else array
     core = moved.shape[moved.ndim - len(tensor.core) :]
     return xp.broadcast_to(moved, batch + core).reshape((math.prod(batch), *core))
 
@@ -45,7 +45,7 @@ def flatten(tensor: Tensor, array: Any, batch: Shape, options: Options, xp: Any 
 def unflatten(tensor: Tensor, array: Any, batch: Shape, options: Options, xp: Any = np) -> Any:
     """From (units, *core) to the caller's layout."""
     full = array.reshape(batch + array.shape[1:])
-    return xp.moveaxis(full, _trailing(tensor), tensor.core_axes(full.ndim, options))
+    return xp.moveaxis(full, _trailing(tensor), tensor.core_axes(full.ndim, options)) if tensor.axes else full
 
 
 def divisor(form: Form, arrays: Mapping[str, Any], options: Options, batch: Shape, xp: Any = np) -> Any:
@@ -152,11 +152,15 @@ class Units:
 
     def distinct(self) -> tuple[Array, Array]:
         """The first index of each distinct unit, and each unit's place in that list."""
+        if len(self) < 2:
+            return np.arange(len(self)), np.arange(len(self))
         digest = np.zeros(len(self), np.uint64)
         for array in self.arrays.values():
             words = np.ascontiguousarray(array).view(np.uint64).reshape(len(self), math.prod(array.shape[1:]))
-            places = _mix(np.arange(1, words.shape[1] + 1, dtype=np.uint64))
-            digest = _mix(digest + _mix(words + places).sum(axis=1, dtype=np.uint64))
+            if words.shape[1] != 1:
+                places = _mix(np.arange(1, words.shape[1] + 1, dtype=np.uint64))
+                words = per_unit(_mix(words + places), np.add, np.uint64(0))
+            digest = _mix(digest + words.reshape(len(self)))
         # Sorting without the indices is several times quicker, and long cases repeat a few units.
         ordered = np.sort(digest)
         if (ordered[1:] != ordered[:-1]).all():

@@ -153,7 +153,7 @@ class Mpmath:
 
     def _exp(self, x: Any) -> Any:
         # exp(-exp(1e30)) would need more bits for its exponent than there is memory.
-        return self.context.exp(max(-(self.huge**2), min(x, self.huge**2)))
+        return self.context.exp(x if self.context.mag(x) < 2 * HUGE_EXPONENT else self.context.sign(x) * self.huge**2)
 
     def special(self, name: str, orders: tuple[int, ...]) -> Callable[..., Any]:
         context, function = self.context, getattr(self.context, name)

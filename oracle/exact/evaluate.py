@@ -21,6 +21,15 @@ LADDER = (192, 448, 1280, 2560, 5120, 10240)
 _PASS_SIZE = 1 << 14
 
 
+def points_last(array: Array) -> Array:
+    """As `np.moveaxis(array, 0, -1)`, whose checks take longer than a small evaluation."""
+    return array.transpose(*range(1, array.ndim), 0)
+
+
+def points_first(array: Array) -> Array:
+    return array.transpose(-1, *range(array.ndim - 1))
+
+
 @dataclass(frozen=True)
 class Points:
     """Units that share their integer arguments, with their reals as (*core, points) arrays of exact numbers."""
@@ -34,7 +43,7 @@ class Points:
         reals, constants = {}, dict[str, Any](units.options)
         for key, array in units.arrays.items():
             if array.dtype.kind == "f":
-                reals[key] = lift(arithmetic, np.moveaxis(array, 0, -1))
+                reals[key] = lift(arithmetic, points_last(array))
             else:
                 constants[key] = array[0].tolist()
         return cls(units.form, reals, constants)
@@ -77,7 +86,7 @@ class Evaluation:
     def floats(self, probe: Probe) -> Array:
         """(points, *core), with NaN where there is no answer."""
         values = np.where(self.open | self.undefined | self.unsettled, np.nan, self.results[probe].astype(float))
-        return np.moveaxis(values, -1, 0)
+        return points_first(values)
 
 
 def settle(

@@ -81,6 +81,8 @@ class Real:
                 return self if other else real(1)
             return self * self ** (other - 1)
         power, run = real(other), current.get()
+        if power.value.size == 1 and not power.sources and power.value.item() in (1, 2, 3):
+            return self ** int(float(power.value.item()))
         whole, negative = np.asarray(power.value.astype(float) % 1 == 0), np.asarray(self.value < 0)
         if (lost := ~negative & ~self._zeros & ~(self.value > 0) & (power.value >= 0)).any():
             # No precision resolves the base of (1 - σ(1e30))^γ. Its power is settled only where it is negligible.
@@ -144,7 +146,8 @@ class Real:
         """The sign of self - other, noting exact ties and those that rounding could make."""
         other, run = real(other), current.get()
         margin = self.value - other.value
-        sign: Array = np.asarray(margin > 0).astype(int) - (margin < 0)
+        zero = real(0).value
+        sign: Array = np.asarray(margin > zero).astype(int) - (margin < zero)
         if (tied := sign == 0).any():
             run.unsettled |= anywhere(tied & ~run.arithmetic.settled(margin, run.floor))
         if not (self.sources or other.sources):

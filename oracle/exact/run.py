@@ -45,7 +45,7 @@ class Run:
 
 def anywhere(mask: Array) -> Array:
     """Reduce (*core, points) to (points,)."""
-    return np.asarray(mask.any(axis=tuple(range(mask.ndim - 1))))
+    return mask if mask.ndim == 1 else np.logical_or.reduce(mask, tuple(range(mask.ndim - 1)))
 
 
 current: ContextVar[Run] = ContextVar("run")

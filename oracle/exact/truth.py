@@ -7,8 +7,8 @@ import numpy as np
 
 from oracle.domains import Interval
 from oracle.dtypes import Array, DType
-from oracle.exact.arithmetic import balls, lift
-from oracle.exact.evaluate import LADDER, Points, by_integers, settle
+from oracle.exact.arithmetic import Arithmetic, balls, lift
+from oracle.exact.evaluate import LADDER, Points, by_integers, points_first, points_last, settle
 from oracle.probe import VALUE, Kind, Probe
 from oracle.truth import ANY_FINITE, ANYTHING, Truth, nudges, patterns
 from oracle.units import Units, column, per_unit
@@ -64,21 +64,21 @@ def _group(units: Units, probes: Sequence[Probe], dtype: DType, sensitive: bool)
     with balls(LADDER[3]) as arithmetic:
         centre = Points.of(units, arithmetic)
         moves = [
-            {key: lift(arithmetic, np.moveaxis(step, 0, -1)) * _NUDGE for key, step in steps.items()}
+            {key: _nudged(centre.reals[key], points_last(step), arithmetic) for key, step in steps.items()}
             for nudge in wanted
             for steps in nudge.steps
         ]
-        points = _displaced(centre, [{}, *moves])
+        points = _copies(centre, [{}, *moves])
     found = settle(points, probes, dtype)
     tied, flips = found.tied[:count] & ~units.non_finite, found.near[:count] * ~units.non_finite
     for probe in probes:
         known, results = truth[probe], found.results[probe]
         grid = results.reshape(*results.shape[:-1], -1, count)
-        known.value[:] = np.moveaxis(grid[..., 0, :].astype(float), -1, 0)
+        known.value[:] = points_first(grid[..., 0, :].astype(float))
         known.value[found.undefined[:count]] = np.nan
         with balls(LADDER[0]):
-            changes = ((grid[..., 1:, :] - grid[..., :1, :]) * (dtype.eps / _NUDGE)).astype(float)
-        changes = np.abs(np.moveaxis(changes, (-2, -1), (0, 1)))
+            changes = (grid[..., 1:, :] - grid[..., :1, :]).astype(float) * (dtype.eps / _NUDGE)
+        changes = np.abs(points_first(points_first(changes)))
         usable = column(~(found.undefined | found.unsettled)[count:].reshape(-1, count), changes)
         # A step across a kink or a jump says nothing about the local slope.
         limit = 2.0**30 * dtype.eps * (1 + np.abs(known.value) + column(np.abs(units.position), known.value))
@@ -104,12 +104,15 @@ def _group(units: Units, probes: Sequence[Probe], dtype: DType, sensitive: bool)
     return truth
 
 
-def _displaced(centre: Points, moves: Sequence[dict[str, Array]]) -> Points:
-    """One copy of all the points for each move."""
-    reals = {
-        key: np.concatenate([array + move[key] if key in move else array for move in moves], axis=-1)
-        for key, array in centre.reals.items()
-    }
+def _nudged(numbers: Array, step: Array, arithmetic: Arithmetic) -> Array:
+    moved, where = numbers.copy(), step != 0
+    moved[where] += lift(arithmetic, step[where]) * _NUDGE
+    return moved
+
+
+def _copies(centre: Points, moves: Sequence[dict[str, Array]]) -> Points:
+    """One copy of all the points for each move, which replaces some of their arrays."""
+    reals = {key: np.concatenate([move.get(key, x) for move in moves], axis=-1) for key, x in centre.reals.items()}
     return replace(centre, reals=reals)
 
 
@@ -120,17 +123,17 @@ def _look_from_each_side(units: Units, centre: Points, index: Array, truth: Trut
     with balls(LADDER[3]) as arithmetic:
         steps, drift = {}, {}
         for name in names:
-            array = np.moveaxis(units.arrays[name], 0, -1)
+            array = points_last(units.arrays[name])
             steps[name] = lift(arithmetic, np.where(array == 0, 1, np.minimum(np.abs(array), 1))) * _ASIDE
             # A far smaller move of everything else breaks the ties that the step itself leaves standing.
-            drift[name] = steps[name] * (rng.uniform(1, 2, (*array.shape[:-1], 1)) * 2.0**-64)
+            drift[name] = centre.reals[name] + steps[name] * (rng.uniform(1, 2, (*array.shape[:-1], 1)) * 2.0**-64)
         moves = [
             (name, {**drift, name: drift[name] + steps[name] * (sign * pattern[..., None])})
             for name in names
             for pattern in patterns(steps[name].shape[:-1])
             for sign in (-1, 1)
         ]
-        points = _displaced(centre, [move for _, move in moves])
+        points = _copies(centre, [move for _, move in moves])
     sides = settle(points, truth.probes, dtype, start=LADDER[1])
     # An option of 0 collapses a piece of the formula to one point, whose slope is as defensible as its sides'.
     degenerate = any(units.form.options[name].domain and value == 0 for name, value in units.options.items())
