@@ -54,7 +54,9 @@ class Callee:
     always: tuple[str, ...] = ()
     #: Parameters beyond the op's, such as `out`, `inplace` and `axis`.
     extras: frozenset[str] = frozenset()
-    #: Values for such parameters, passed in every call.
+    #: The keywords that only a `**kwargs` takes, which may hand them to a function that does not.
+    unnamed: frozenset[str] = frozenset()
+    #: Values for the `extras`, passed in every call.
     constants: Mapping[str, Any] = field(default_factory=dict)
 
     @property
@@ -171,6 +173,7 @@ def callee_of(
             if (name in form.tensors and defaults.get(name) is inspect.Parameter.empty and not form.backward)
             or (form.defaults.get(name, 0) is None and isinstance(defaults.get(name), int | float))
         ),
+        unnamed=frozenset(keywords) - set(matched),
         extras=frozenset(named) - set(matched.values()),
     )
 

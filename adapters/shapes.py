@@ -80,7 +80,9 @@ def _module_class(loaded: Loaded) -> Plain:
 
 
 def _schema(function: Any) -> Any:
-    """Of an operator under torch.ops, whose Python signature says nothing."""
+    """Of an operator under torch.ops or a scripted function, whose Python signature says nothing."""
+    if type(function).__name__ == "ScriptFunction":
+        return function.schema
     if type(function).__name__ == "OpOverloadPacket":
         function = getattr(function, "default", None)
     return function._schema if type(function).__name__ == "OpOverload" else None

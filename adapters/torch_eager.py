@@ -58,6 +58,8 @@ def read(result: object) -> Reading:
 
 class TorchAdapter(FrameworkAdapter):
     manners = frozenset(Manner) - {Manner.STATIC}
+    #: Only .backward() can take its gradient, as under a reentrant checkpoint.
+    reentrant = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -105,6 +107,10 @@ class TorchAdapter(FrameworkAdapter):
                 for probe in probes:
                     if probe != VALUE:
                         session.observation.results[probe] = attempt(partial(session.derivative, probe))
+        failures = (each for each in session.observation.results.values() if isinstance(each, Failure))
+        if not self.reentrant and any("checkpoint is incompatible with .grad()" in each.message for each in failures):
+            self.reentrant = True
+            return self.observe(case, probes)
         return session.finish()
 
     def snippet(self, case: Case, probe: Probe) -> tuple[str, str]:
@@ -125,7 +131,7 @@ class TorchAdapter(FrameworkAdapter):
         callee = self.callee_for(case)
         extra = {Manner.OUT: "out", Manner.INPLACE: "inplace"}.get(case.manner, "")
         blocks = [callee.preamble, *map(plain_source, helpers), self.spelled(case, extra), "\n".join(lines)]
-        return assemble(["import torch"], *blocks), _measurement(case, probe)
+        return assemble(["import torch"], *blocks), _measurement(case, probe, self.reentrant)
 
     def spelled(self, case: Case, extra: str) -> str:
         return self.callee_for(case).spelled(case, extra)
@@ -139,6 +145,7 @@ class _Session:
         self._case, self._function = case, adapter.function(case)
         self._original = cache(partial(adapter.tensor, case))
         self._layout = partial(adapter.layout, case)
+        self._reentrant = adapter.reentrant
         self._handed: list[tuple[str, torch.Tensor]] = []
 
     def _fresh(self, key: str) -> torch.Tensor:
@@ -160,6 +167,8 @@ class _Session:
                 tensors[probe.arg] = forward_ad.make_dual(tensors[probe.arg], self._fresh(direction(probe.arg)))
                 result = forward_ad.unpack_dual(self._function(*tensors.values())).tangent
                 return Failure(Why.ABSENT, "no forward-mode derivative") if result is None else read(result)
+        if probe.kind is Kind.HESS and self._reentrant:
+            return Failure(Why.REFUSED, "a reentrant checkpoint has no second derivative")
         tensors, grads = self._backward(frozenset({probe.arg, probe.along} - {""}), probe.kind is Kind.HESS)
         result = grads[probe.along or probe.arg]
         if result is None:
@@ -172,6 +181,9 @@ class _Session:
         tensors = self._tensors(names)
         output, inputs = self._function(*tensors.values()), [tensors[name] for name in names]
         cotangent = self._fresh(COTANGENT).to(output.dtype)
+        if self._reentrant and output.requires_grad:
+            torch.autograd.backward(output, cotangent)
+            return tensors, {name: tensors[name].grad for name in names}
         if self._case.manner is Manner.SECOND_BACKWARD:
             _pull(output, inputs, cotangent, retain_graph=True)
         return tensors, dict(zip(names, _pull(output, inputs, cotangent, create_graph=twice), strict=True))
@@ -194,7 +206,7 @@ def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.shape == b.shape and torch.equal(a.view(integers), b.view(integers))
 
 
-def _measurement(case: Case, probe: Probe) -> str:
+def _measurement(case: Case, probe: Probe, reentrant: bool) -> str:
     names = ", ".join(case.tensors)
     if probe == VALUE:
         return f"observed = call({names})"
@@ -202,6 +214,8 @@ def _measurement(case: Case, probe: Probe) -> str:
         duals = ", ".join(f"forward_ad.make_dual({x}, direction)" if x == probe.arg else x for x in case.tensors)
         lines = ["forward_ad = torch.autograd.forward_ad", "with forward_ad.dual_level():"]
         return "\n".join([*lines, f"    observed = forward_ad.unpack_dual(call({duals})).tangent"])
+    if reentrant:
+        return f"call({names}).backward(cotangent)\nobserved = {probe.arg}.grad"
     pull = f"torch.autograd.grad(output, {probe.along or probe.arg}, cotangent{'.to(output.dtype)' * case.manner.mixed}"
     lines = [
         f"output = call({names})",

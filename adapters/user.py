@@ -80,9 +80,11 @@ class Implementation(Backend):
             return None
 
         def sample(form: Form) -> _Sample:
-            callee = self._callee(op, form, loaded)
-            offer = Offer(callee.accepts, callee.always, {}, limits)
-            return self._infer(op, form, callee, offer, device or "cpu", loaded.value)
+            def by(callee: Callee) -> _Sample:
+                offer = Offer(callee.accepts, callee.always, {}, limits)
+                return self._infer(op, form, callee, offer, device or "cpu", loaded.value)
+
+            return by(_without_unknown_keywords(self._callee(op, form, loaded), by))
 
         own = sample(form)
         if _may_mean_another_form(op, own) and any(sample(x).fits for x in limits.forms_of(op) if x is not form):
@@ -149,6 +151,18 @@ class Implementation(Backend):
         if first is None:
             raise OracleError(f"no call of {op.name} fits the declared limits; widen them")
         return first
+
+
+def _without_unknown_keywords(callee: Callee, sample: Callable[[Callee], _Sample]) -> Callee:
+    """A decorator's `**kwargs` offers only the options that the function behind it takes."""
+    if not callee.unnamed:
+        return callee
+    result = sample(replace(callee, explicit=callee.explicit | callee.unnamed)).result
+    message = result.message if isinstance(result, Failure) else ""
+    refused = {name for name in callee.unnamed if f"unexpected keyword argument '{callee.keywords[name]}'" in message}
+    keywords = {ours: theirs for ours, theirs in callee.keywords.items() if ours not in refused}
+    fewer = replace(callee, keywords=keywords, unnamed=callee.unnamed - refused)
+    return _without_unknown_keywords(fewer, sample) if refused else callee
 
 
 def _may_mean_another_form(op: Op, sample: _Sample) -> bool:

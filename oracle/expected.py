@@ -4,7 +4,7 @@ A result whose elements each belong to one unit is kept as (units, *core). Any o
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import cache, cached_property, lru_cache, partial
 
 import numpy as np
@@ -97,7 +97,6 @@ class Expectations:
     def __init__(self, case: Case) -> None:
         self.case = case
         self.solution = Solution(case)
-        self._scale = cache(partial(unit_scale, self.solution.units))
         self._repeats = len(self.solution.units) < len(case.units)
 
     @cached_property
@@ -107,6 +106,10 @@ class Expectations:
     @cached_property
     def _gain(self) -> Array:
         return unit_gain(self.solution.units)
+
+    @cached_property
+    def _scale(self) -> Callable[[int], Array]:
+        return cache(partial(unit_scale, self.solution.units))
 
     @cached_property
     def _out_of_range(self) -> Array:

@@ -11,6 +11,7 @@ import optax
 import pytest
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
 
 import oracle
 from oracle.adapters.user import Implementation
@@ -227,3 +228,22 @@ def test_keywords_that_are_never_read_offer_no_option():
     for function, left_out in ((swallows, {"reduction", "weight"}), (forwards, set())):
         report = oracle.compare("l1_loss", function, **settings)
         assert report.passed and set(report.result().uncovered) - {"mixed dtypes"} == left_out
+
+
+def test_a_scripted_function_is_offered_only_its_own_options():
+    report = oracle.compare("bce_with_logits", torch.jit.script(losses), dtype="float32", values_only=True)
+    assert report.passed, report
+    assert report.results[0].uncovered["weight"] == "takes no weight"
+
+
+def test_a_decorator_offers_only_the_options_of_the_function_behind_it():
+    def weighted(x, y, weight=None):
+        return losses(x, y) * (1 if weight is None else weight)
+
+    op = find("bce_with_logits")
+    adapter = Implementation(lambda *args, **kwargs: weighted(*args, **kwargs)).adapter(op, op.forms[0], None)
+    assert adapter.offer.accepts == {"input", "target", "weight"}
+
+
+def test_a_reentrant_checkpoint_has_its_gradient_taken_by_backward(run_snippet):
+    measured(lambda x, y: torch.utils.checkpoint.checkpoint(losses, x, y, use_reentrant=True), run_snippet)
