@@ -58,6 +58,8 @@ class Callee:
     unnamed: frozenset[str] = frozenset()
     #: Values for the `extras`, passed in every call.
     constants: Mapping[str, Any] = field(default_factory=dict)
+    #: Its author has JAX's 64-bit mode on, so it may widen to float64 inside.
+    x64: bool = False
 
     @property
     def accepts(self) -> frozenset[str]:

@@ -53,10 +53,6 @@ def read(result: Any) -> Reading:
     return Reading(np.asarray(result).astype(np.float64), result.dtype.name)
 
 
-def needs_x64(case: Case) -> bool:
-    return any(case.dtype_of(key) is DType.FLOAT64 for key in case.units.reals)
-
-
 class JaxAdapter(FrameworkAdapter):
     manners = frozenset(
         {Manner.PLAIN, Manner.TRAINING, Manner.REPEATED, Manner.TILED, Manner.VMAP, *(x for x in Manner if x.mixed)}
@@ -73,9 +69,12 @@ class JaxAdapter(FrameworkAdapter):
         self._programs: dict[object, Call] = {}
         self.drafts = self.jit and self.device == "cpu"
 
+    def _needs_x64(self, case: Case) -> bool:
+        return self.callee.x64 or any(case.dtype_of(key) is DType.FLOAT64 for key in case.units.reals)
+
     def observe(self, case: Case, probes: Sequence[Probe]) -> Observation:
         # A value that failed or has the wrong shape fails its derivatives too, so it is looked at only then.
-        with jax.enable_x64(needs_x64(case)), jax.default_device(self.placement):
+        with jax.enable_x64(self._needs_x64(case)), jax.default_device(self.placement):
             arrays = {key: case.typed(key) for key in case.arrays}
             try:
                 return Observation(dict(zip(probes, map(read, self._run(case, tuple(probes), arrays)), strict=True)))
@@ -107,7 +106,7 @@ class JaxAdapter(FrameworkAdapter):
 
     def snippet(self, case: Case, probe: Probe) -> tuple[str, str]:
         names = variables(case, probe)
-        lines = ['jax.config.update("jax_enable_x64", True)'] * needs_x64(case)
+        lines = ['jax.config.update("jax_enable_x64", True)'] * self._needs_x64(case)
         lines += [f'jax.config.update("jax_default_device", jax.devices("{self.device}")[0])']
         for key, name in names.items():
             dtype = f"jnp.{case.dtype_of(key)}" if case.arrays[key].dtype.kind == "f" else "int"

@@ -7,6 +7,7 @@ import inspect
 import sys
 import textwrap
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -34,7 +35,7 @@ def quote(function: Any) -> Loaded:
 
 def standalone(loaded: Loaded) -> Loaded:
     """A file that imports this package, as for `@oracle.limits`, is quoted in place of being imported."""
-    return loaded if _stands_alone(_module_of(loaded.value)) else quote(loaded.value)
+    return loaded if _stands_alone(_module_of(loaded.value)) else replace(quote(loaded.value), x64=loaded.x64)
 
 
 def _module_of(value: Any) -> ModuleType | None:

@@ -21,6 +21,7 @@ from oracle.cases.scope import Scope
 from oracle.declared import Limits, declared_on
 from oracle.dtypes import STANDARD, DType
 from oracle.errors import OracleError, unknown
+from oracle.lazy import x64_is_on
 from oracle.loading import Loaded, load
 from oracle.observation import Adapter, Failure, Offer, Reading, Why
 from oracle.probe import VALUE
@@ -108,7 +109,7 @@ class Implementation(Backend):
         callee = callee_of(
             form, loaded.value, loaded.expression, loaded.preamble, **matching, by_position=found.by_position
         )
-        callee = replace(callee, constants=self._constants(op, form, callee, parameters))
+        callee = replace(callee, constants=self._constants(op, form, callee, parameters), x64=given.x64 or x64_is_on())
         return _all_by_position(callee, parameters) if found.by_position else callee
 
     def _constants(self, op: Op, form: Form, callee: Callee, parameters: list[inspect.Parameter]) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """JAX, imported at first use, so that listing ops and judging from the cache never pay for it."""
 
 import importlib
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["jax", "jnp"]
+__all__ = ["jax", "jnp", "x64_is_on"]
 
 
 class _Module:
@@ -19,3 +21,7 @@ if TYPE_CHECKING:
     import jax.numpy as jnp
 else:
     jax, jnp = _Module("jax"), _Module("jax.numpy")
+
+
+def x64_is_on() -> bool:
+    return ("jax" in sys.modules or "JAX_ENABLE_X64" in os.environ) and bool(jax.config.read("jax_enable_x64"))

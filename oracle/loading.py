@@ -11,10 +11,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from oracle import guard
 from oracle.errors import OracleError, summary, unknown
+from oracle.lazy import jax, x64_is_on
 
 #: The folders that loading has left on `sys.path`, for imports that a function makes when it is called.
 _added: list[str] = []
+#: The modules whose import has switched on JAX's 64-bit mode.
+_with_x64: set[ModuleType] = set()
 
 
 @dataclass(frozen=True)
@@ -23,21 +27,28 @@ class Loaded:
     #: Source that, after `preamble`, evaluates to the value without this package.
     expression: str
     preamble: str
+    #: Importing it switches on JAX's 64-bit mode.
+    x64: bool = False
 
 
 def load(reference: str, root: Path | None = None) -> Loaded:
     """Files and modules are looked for from `root`, or else from the current folder."""
     where, name = _parts(anchored(reference, root))
+    was_on = x64_is_on()
     try:
         module, preamble = _from_file(Path(where)) if _is_file(where) else _from_module(where, root or Path.cwd())
     except (Exception, SystemExit) as error:
         raise OracleError(f"cannot import {where}: {summary(error)}; mend it until Python imports it") from error
+    if x64_is_on() and not was_on:
+        _with_x64.add(module)
+        # A worker goes on to other files, whose verdicts must not depend on the order.
+        jax.config.update("jax_enable_x64", guard.watch is None)
     try:
         value = functools.reduce(getattr, name.split("."), module)
     except AttributeError:
         public = [key for key in vars(module) if not key.startswith("_")]
         raise unknown(f"name in {Path(where).name} called", name, public, "" if public else "it is empty") from None
-    return Loaded(value, f"module.{name}", preamble)
+    return Loaded(value, f"module.{name}", preamble, module in _with_x64)
 
 
 def anchored(reference: str, root: Path | None = None) -> str:

@@ -22,6 +22,9 @@ Options: TypeAlias = Mapping[str, Scalar]
 Shape: TypeAlias = tuple[int, ...]
 T = TypeVar("T")
 
+#: The small ones are powers of two, so that 1 - x is exact as long as it can be.
+_SIZES = (2.0**-40, 2.0**-26, 2.0**-20, 2.0**-13, 2.0**-7, 0.125, 0.5, 1.0, 1.5, 3.0, 8.0, 32.0, 128.0)
+
 
 class Batching(Enum):
     FULL = auto()  # has the whole batch shape
@@ -89,6 +92,17 @@ class Option:
     @property
     def values(self) -> tuple[Scalar, ...]:
         return (self.default, *self.tries)
+
+    @property
+    def further(self) -> tuple[float, ...]:
+        """More values of a real option: those that tempt a fast path, and some beyond its own, of their signs."""
+        own = [value for value in self.values if isinstance(value, int | float) and value]
+        if self.domain is None or not own:
+            return ()
+        sizes = [size for size in _SIZES if min(map(abs, own)) / 100 <= size <= max(map(abs, own)) * 4]
+        negative = (-1.0, *(-size for size in sizes[-1:])) if min(own) < 0 else ()
+        found = sorted({*negative, 0.0, *sizes[:1], *(size for size in sizes if 0.5 <= size <= 1.5), *sizes[-1:]})
+        return tuple(value for value in found if value not in self.values and self.domain.contains(np.asarray(value)))
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -20,7 +20,21 @@ def options(plan: Plan) -> Iterator[Case]:
     """Each value of each option alone, then all together, at the landmarks that they move."""
     alone = [{name: value} for name in plan.toggles for value in plan.tries(name)]
     together = [plan.on(plan.toggles, turn) for turn in range(2)] if len(plan.toggles) > 1 else []
-    for setting in alone + together:
+    return _at_landmarks(plan, alone + together)
+
+
+def further_values(plan: Plan) -> Iterator[Case]:
+    """For a floor, a fast path or an `int()` on an option. Beside 1, half precision loses the smallest."""
+    least = plan.scope.dtype.eps * (plan.scope.dtype.numpy.itemsize <= 2)
+    real = (option for name, option in plan.form.options.items() if name in plan.toggles)
+    settings = [{option.name: value} for option in real for value in option.further if not 0 < abs(value) < least]
+    # A clamp whose two ends meet is a constant, which nobody asks of it.
+    apart = (each for each in settings if len(set(marks := plan.drawer("", each).landmarks)) == len(marks))
+    return (replace(case, kinds=FIRST_ORDER) for case in _at_landmarks(plan, apart))
+
+
+def _at_landmarks(plan: Plan, settings: Iterable[Setting]) -> Iterator[Case]:
+    for setting in settings:
         if plan.valid(drawer := plan.drawer(setting, setting)):
             yield plan.packed(points.edge_units(drawer, values.moderate))
 
@@ -34,6 +48,16 @@ def combinations(plan: Plan) -> Iterator[Case]:
                 case = plan.shaped(drawer, plan.form.batch(6))
                 yield _with_zero_weight(plan, case) if turn % 2 else case
     yield from _with_far_factors(plan)
+
+
+def plain_cotangents(plan: Plan) -> Iterator[Case]:
+    """A kernel may skip its scaling at 1, as .backward() passes, and a mask on the losses makes ones and zeros."""
+    key = next(iter(plan.form.tensors)) if plan.form.backward else COTANGENT
+    for reduction in plan.reductions() if key not in plan.scope.pins else ():
+        case = plan.shaped(plan.drawer("plain cotangent", reduction), plan.form.batch(6))
+        seed = case.arrays[key]
+        pattern = np.resize([1.0, 0, 1, 0.5, 1], seed.shape)
+        yield replace(case.updated({key: pattern}), kinds=FIRST_ORDER)
 
 
 def pairs(plan: Plan) -> Iterator[Case]:
@@ -68,14 +92,14 @@ def _with_zero_weight(plan: Plan, case: Case) -> Case:
 
 
 def _with_far_factors(plan: Plan) -> Iterator[Case]:
-    """Tiny weights, then vast ones under a scaled loss: they meet any clamp or epsilon on them or on their sum."""
+    """Tiny weights and cotangents, then vast ones: they meet any clamp, epsilon or narrow cast."""
     half = plan.scope.dtype is DType.FLOAT16
-    gains = (2.0**-7, 32) if half else (2.0**-16, 2.0**16)
+    gains = (2.0**-7, 32) if half else (2.0**-16, 2.0**18)
     for gain, reduction in zip(gains, itertools.cycle(plan.reductions()), strict=False):
         drawer = plan.drawer(gain, {**plan.on(plan.toggles, 0), **reduction}, width=4)
         keys = [each.name for each in drawer.tensors if each.factor and each.name not in plan.scope.pins]
         # The op's scale does not carry the cotangent of a row of outputs.
-        keys += [COTANGENT] * (gain > 1 and not (half or plan.form.output or plan.form.backward))
+        keys += [COTANGENT] * (not (half or plan.form.output or plan.form.backward))
         if keys and plan.valid(drawer):
             case = plan.shaped(drawer, plan.form.batch(6))
             yield case.updated({key: case.arrays[key] * gain for key in keys})

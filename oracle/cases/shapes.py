@@ -52,6 +52,8 @@ def structures(plan: Plan) -> Iterator[Case]:
             yield plan.case(units, plan.form.batch(len(units)), kinds=tuple(Kind) if width < 100 else FIRST_ORDER)
     if "reduction" in plan.form.options:
         yield _repeating(plan, plan.drawer("sum", plan.scope.reduced("sum")), plan.form.batch(4099))
+    if everything:
+        yield _repeating(plan, plan.drawer("chunks", {**everything, **mean}), plan.form.batch(4099))
 
 
 def buckets(plan: Plan) -> Iterator[Case]:
@@ -114,10 +116,17 @@ def _deep_batches(plan: Plan) -> Iterator[Case]:
 
 
 def _broadcasts(plan: Plan, everything: Setting) -> Iterator[Case]:
-    cuts: list[tuple[int, Any]] = [(2, 0), (2, np.s_[:, :1]), (2, (0, 0)), (3, (0, 0)), (3, np.s_[0, :, :1])]
+    cuts: list[tuple[int, Any]] = [
+        (2, 0),
+        (2, np.s_[:, :1]),
+        (2, (0, 0)),
+        (2, np.s_[:1]),
+        (3, (0, 0)),
+        (3, np.s_[0, :, :1]),
+    ]
     for (rank, cut), reduction in zip(cuts, itertools.cycle(plan.reductions()), strict=False):
         drawer = plan.drawer("broadcast", {**everything, **reduction})
-        kinds = (Batching.BROADCAST, Batching.ONE_AXIS) if cut == np.s_[:, :1] else (Batching.BROADCAST,)
+        kinds = (Batching.BROADCAST, Batching.ONE_AXIS) if cut in (np.s_[:, :1], np.s_[:1]) else (Batching.BROADCAST,)
         names = [each.name for each in drawer.tensors if each.batching in kinds]
         if names and rank in plan.form.ranks:
             # A square batch, so that broadcasting along the wrong axis raises nothing and has to be seen.

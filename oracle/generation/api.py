@@ -12,8 +12,9 @@ from oracle.errors import OracleError, unknown
 from oracle.generation.calibration import Calibration, Fit
 from oracle.generation.calibrator import calibrate_jobs
 from oracle.generation.invalid import broken
-from oracle.generation.sample import Sample, converter, has_x64, require_x64
+from oracle.generation.sample import Sample, converter, require_x64
 from oracle.generation.valid import ValidCalls
+from oracle.lazy import x64_is_on
 from oracle.loading import import_path_restored
 from oracle.progress import progress
 from oracle.report import environment
@@ -79,7 +80,7 @@ def _dtypes(names: Names, framework: str) -> list[DType]:
     dtypes, jax = list(dict.fromkeys(map(DType.parse, listed(names)))), framework.strip().lower() == "jax"
     if jax and DType.FLOAT64 in dtypes:
         require_x64()
-    return dtypes or [each for each in STANDARD if each is not DType.FLOAT64 or not jax or has_x64()]
+    return dtypes or [each for each in STANDARD if each is not DType.FLOAT64 or not jax or x64_is_on()]
 
 
 def _in_turn(streams: Iterable[Iterable[Sample]]) -> Iterator[Sample]:

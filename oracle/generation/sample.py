@@ -9,6 +9,7 @@ from typing import Any
 from oracle.adapters.registry import find_backend
 from oracle.dtypes import Array, DType
 from oracle.errors import OracleError, unknown
+from oracle.lazy import x64_is_on
 from oracle.spec import Form, Options, Scalar, Shape
 
 
@@ -102,12 +103,6 @@ def _to_jax(array: Array) -> Any:
     return jax.device_put(array)
 
 
-def has_x64() -> bool:
-    import jax
-
-    return bool(jax.config.read("jax_enable_x64"))
-
-
 def require_x64() -> None:
-    if not has_x64():
+    if not x64_is_on():
         raise OracleError('JAX would round float64 to float32; call jax.config.update("jax_enable_x64", True) first')

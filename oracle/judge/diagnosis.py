@@ -35,7 +35,9 @@ class Diagnosis:
             return _BY_MANNER.get(case.manner, sign)
         reduced = case.form.reduction(case.options) != "none"
         summed = reduced or not self._witness.by_unit
-        if (summed and len(case.units) > 16) or max(case.units.sizes.values(), default=1) > 16:
+        # A row with a structure of its own is never shrunk, so its width says less.
+        wide = max(case.units.sizes.values(), default=1) > (64 if case.form.sizes else 16)
+        if (summed and len(case.units) > 16) or wide:
             return Sign.ACCUMULATOR
         if sign.at_landmark:
             if self._only_on_the_landmark():
@@ -46,7 +48,8 @@ class Diagnosis:
             return Sign.CANCELLATION if (small & (numbers.grades > CONVENTION)).any() else Sign.ROUNDING
         if sign is Sign.SATURATION and usual(case.units).all():
             sign = Sign.SLIGHT
-        if sign is Sign.SLIGHT and (numbers.error * 1600 * case.dtype.eps > numbers.expected.loose).any():
+        gross = numbers.error > np.maximum(np.abs(numbers.expected.exact) / 8, 0.01)
+        if sign is Sign.SLIGHT and (gross | (numbers.error * 1600 * case.dtype.eps > numbers.expected.loose)).any():
             # Slight on most points, but not on the one that is shown.
             sign = Sign.MISMATCH
         if sign.family is Sign.MISMATCH and self._needs_the_offset():
@@ -93,4 +96,4 @@ class Diagnosis:
         origin = case.arrays[main.name].max() if main.less == "max" else case.arrays[main.less]
         names = [name for name, each in case.form.tensors.items() if name == main.less or each.less == main.less]
         shifted = case.updated({name: case.dtype.round(case.arrays[name] - origin) for name in names})
-        return bool(np.abs(origin).max() > 2) and self._valid(shifted) and self._cured(shifted)
+        return bool(np.abs(origin).max() > 16) and self._valid(shifted) and self._cured(shifted)

@@ -7,7 +7,7 @@ import numpy as np
 
 from oracle.case import Case, Manner
 from oracle.dtypes import Array
-from oracle.units import COTANGENT, Units, described, direction
+from oracle.units import Units, described, direction
 
 
 def complexity(values: Array) -> Array:
@@ -23,10 +23,14 @@ def complexity(values: Array) -> Array:
 
 def bulkiness(case: Case) -> tuple[int, ...]:
     """What shrinking lowers."""
-    seeds = [x for key, x in case.arrays.items() if key == COTANGENT or key not in case.tensors]
     main = case.arrays[case.form.main.name]
-    odd = sum(not np.isin(x, (0, 1)).all() for x in seeds)
+    odd = sum(not is_plain(case, key) for key in case.arrays if key not in case.tensors)
     return case.manner is not Manner.PLAIN, main.size, len(case.settings), main.ndim, odd
+
+
+def is_plain(case: Case, key: str) -> bool:
+    """Whether a cotangent or a direction is as simple as `ones` makes it."""
+    return bool(np.isin(case.arrays[key], (0, 1) if described(case.form, key).core else (1,)).all())
 
 
 def ones(case: Case, keys: Iterable[str]) -> Case:

@@ -10,7 +10,7 @@ import numpy as np
 from oracle.case import Case, Manner
 from oracle.cases.lines import close_up_units
 from oracle.cases.manners import manners
-from oracle.cases.options import combinations, options, pairs
+from oracle.cases.options import combinations, further_values, options, pairs, plain_cotangents
 from oracle.cases.plan import FIRST_ORDER, Plan
 from oracle.cases.shapes import accumulations, buckets, structures
 from oracle.dtypes import STANDARD
@@ -79,6 +79,8 @@ class Trial:
         yield from every
         yield from itertools.islice(itertools.chain(shared, combinations(plan), shapes), turn % step, None, step)
         if lead and cost is not Cost.BUILD:
+            yield from plain_cotangents(plan)
+            yield from further_values(plan)
             yield from pairs(plan)
             yield from itertools.islice(buckets(plan), 0, None, 1 if cost is Cost.NOTHING else 3)
         yield from accumulations(plan)

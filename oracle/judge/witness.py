@@ -12,6 +12,7 @@ from oracle.judge.diagnosis import Diagnosis
 from oracle.judge.examine import Examiner
 from oracle.judge.outcome import Flaw, Outcome
 from oracle.judge.signs import Sign, magnitudes
+from oracle.judge.simpler import is_plain
 from oracle.literals import compact, source
 from oracle.probe import VALUE, Kind, Probe
 from oracle.results import Finding
@@ -47,7 +48,7 @@ def _seeds(case: Case, probe: Probe) -> list[str]:
 def needs_of(examiner: Examiner, outcome: Outcome) -> frozenset[str]:
     case, scope = outcome.case, examiner.scope
     needs = set(features(case)) - {"", *scope.pins, *scope.always}
-    plain = all(np.isin(case.arrays[key], (0, 1)).all() for key in _seeds(case, outcome.probe))
+    plain = all(is_plain(case, key) for key in _seeds(case, outcome.probe))
     # Any factor but 1 adds a rounding, which is no cause of its own.
     if plain or outcome.numbers is None or outcome.numbers.worst.max(initial=0) < WRONG:
         needs.discard(SEEDED)

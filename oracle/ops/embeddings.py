@@ -149,7 +149,10 @@ def stable_ntxent(input: Floats, target: Floats, temperature: float) -> Floats:
 
 
 def draw_groups(count: int, N: int) -> Array:
-    return np.array([np.arange(N) % 3, np.arange(N) // 2, np.minimum(np.arange(N), 1)])[np.arange(count) % 3]
+    """Labels may be ids, too large for a float32 to tell apart."""
+    return np.array([np.arange(N) % 3, np.arange(N) // 2 + (1 << 24), np.minimum(np.arange(N), 1)])[
+        np.arange(count) % 3
+    ]
 
 
 NTXENT = Op(

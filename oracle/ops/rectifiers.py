@@ -89,7 +89,7 @@ HARDTANH = Op(
     "hardtanh",
     (
         Form(
-            (INPUT, Option("min_val", -1.0, (0.0, -0.3, -50.0), REAL), Option("max_val", 1.0, (6.0, 0.7), REAL)),
+            (INPUT, Option("min_val", -1.0, (0.0, -0.3, -50.0, 0.25), REAL), Option("max_val", 1.0, (6.0, 0.7), REAL)),
             hardtanh,
             stable_hardtanh,
             landmarks=lambda min_val, max_val: (min_val, max_val),

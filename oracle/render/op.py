@@ -21,7 +21,8 @@ def argument_rows(form: Form) -> Iterator[tuple[str, str, str]]:
             values = f"{each.domain}{', -inf masks' * each.masked}"
             yield each.name, values, "optional; " * each.optional + layout(form, each)
         else:
-            tried = f"; tries {', '.join(map(brief, each.tries))}" * bool(each.tries and " or " not in describe(each))
+            others = ", ".join(map(brief, (*each.tries, *each.further)))
+            tried = f"; tries {others}" * bool(others and " or " not in describe(each))
             yield each.name, describe(each).removeprefix("in "), f"default {each.default!r}{tried}"
 
 

@@ -20,6 +20,7 @@ from oracle.dtypes import DType
 from oracle.judge.calls import call
 from oracle.ops import find
 from oracle.probe import VALUE, Kind, Probe
+from oracle.workers import Isolation, Pool
 
 GRAD = Probe(Kind.GRAD, "input")
 ARGUMENTS = {"input": [0.5, -2.0], "target": [1.0, 0.25]}
@@ -247,3 +248,36 @@ def test_a_decorator_offers_only_the_options_of_the_function_behind_it():
 
 def test_a_reentrant_checkpoint_has_its_gradient_taken_by_backward(run_snippet):
     measured(lambda x, y: torch.utils.checkpoint.checkpoint(losses, x, y, use_reentrant=True), run_snippet)
+
+
+WIDENING = """import jax
+import jax.numpy as jnp
+
+jax.config.update("jax_enable_x64", True)
+
+
+def loss(x, y):
+    return ((x.astype(jnp.float64) + 2.0**40) - 2.0**40 - y).astype(x.dtype) ** 2
+"""
+NARROW = """import jax.numpy as jnp
+
+
+def loss(x, y):
+    return (x - y) ** 2 * jnp.ones(())
+"""
+
+
+def test_a_file_keeps_its_64_bit_mode_and_the_next_file_does_not_get_it(tmp_path):
+    jobs = []
+    for name, text in {"wide": WIDENING, "narrow": NARROW}.items():
+        (tmp_path / f"{name}.py").write_text(text)
+        jobs += [f"{tmp_path / name}.py:loss"]
+    results = dict(Pool(squared_error_of, [*jobs, *jobs], Isolation(workers=1)))
+    assert list(results.values()) == [([0.25], "float32")] * 4
+
+
+def squared_error_of(reference):
+    op = find("mse_loss")
+    case = case_from(op, {"input": [1.5], "target": [1.0], "reduction": "none"}, DType.FLOAT32)
+    result = call(Implementation(reference).adapter(op, op.forms[0], None), case, [VALUE]).results[VALUE]
+    return result.values.tolist(), result.dtype

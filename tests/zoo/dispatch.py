@@ -118,3 +118,43 @@ def second_last_axis_of_three_taken_for_the_first(x, dim):
 def slope_from_the_result_forgets_the_scale(grad_output, alpha, scale, input_scale, is_result, self_or_result):
     alpha = alpha / scale if is_result else alpha
     return torch.ops.aten.elu_backward(grad_output, alpha, scale, input_scale, is_result, self_or_result)
+
+
+@faulty("hardtanh", "wrong-number")
+def any_lower_bound_from_zero_up_is_a_relu(x, min_val=-1.0, max_val=1.0):
+    return F.hardtanh(x, min(min_val, 0), max_val)
+
+
+@faulty("celu", "wrong-number")
+def whole_alphas_above_one(x, alpha=1.0):
+    return F.celu(x, int(alpha) if alpha > 1 else alpha)
+
+
+@faulty("smooth_l1_loss", "", "grad:input")
+def beta_floored_unless_zero(x, y, beta=1.0):
+    return F.smooth_l1_loss(x, y, reduction="none", beta=beta and max(beta, 1e-3))
+
+
+class ScalesItsSavedGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y, scale):
+        ctx.gradient, ctx.scale = 2 * (x - y), scale
+        return (x - y) ** 2
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, grad):
+        return ctx.scale(ctx.gradient, grad), None, None
+
+
+@faulty("mse_loss", "cotangent", "grad:input")
+def scaling_skipped_if_the_first_cotangent_is_one(x, y):
+    def scale(gradient, grad):
+        return gradient if grad.numel() and grad.flatten()[0] == 1 else gradient * grad
+
+    return ScalesItsSavedGradient.apply(x, y, scale)
+
+
+@faulty("mse_loss", "", "grad:input", dtype="bfloat16")
+def cotangent_passed_as_float16(x, y):
+    return ScalesItsSavedGradient.apply(x, y, lambda gradient, grad: gradient * grad.half().to(grad.dtype))
