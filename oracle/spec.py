@@ -88,6 +88,8 @@ class Option:
     closed: bool = False
     #: Its value tells this form of the op from the others, as when it changes a tensor's domain.
     selects: bool = False
+    #: Whether `further` values are safe to try. A user's formula may hold for less than its domain says.
+    explored: bool = True
 
     @property
     def values(self) -> tuple[Scalar, ...]:
@@ -97,7 +99,7 @@ class Option:
     def further(self) -> tuple[float, ...]:
         """More values of a real option: those that tempt a fast path, and some beyond its own, of their signs."""
         own = [value for value in self.values if isinstance(value, int | float) and value]
-        if self.domain is None or not own:
+        if self.domain is None or not own or not self.explored:
             return ()
         sizes = [size for size in _SIZES if min(map(abs, own)) / 100 <= size <= max(map(abs, own)) * 4]
         negative = (-1.0, *(-size for size in sizes[-1:])) if min(own) < 0 else ()

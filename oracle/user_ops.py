@@ -169,14 +169,14 @@ def _option(parameter: inspect.Parameter, given: Any) -> Option:
     except TypeError:
         raise OracleError(f"{name} must be a number, a bool or a string; make it a tensor, or a constant") from None
     if default is None:
-        return Option(name, None, _others(None, map(float, values)), domain)
+        return Option(name, None, _others(None, map(float, values)), domain, explored=False)
     if not domain.contains(np.asarray(default)):
         raise OracleError(f"{name}={default:g} is outside {domain}; change the default or the domain")
     if not listed:
         # Without a domain, only what lies between 0 and the default is likely to be valid.
         wider = (default * 3 or 3.0, float(domain.low), float(domain.high)) if given else ()
         tries = [x for x in (default / 4 or 0.25, *wider) if np.isfinite(x) and domain.contains(np.asarray(x))]
-    return Option(name, default, _others(default, tries), domain)
+    return Option(name, default, _others(default, tries), domain, explored=False)
 
 
 def _others(default: Scalar, values: Any) -> tuple[Scalar, ...]:

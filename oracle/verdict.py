@@ -58,8 +58,9 @@ def summation_bands(terms: int, magnitude: Array, dtype: DType) -> tuple[Array, 
     """The further error of adding `terms` numbers in float32 or wider: pairwise, and one after another."""
     rounding = min(dtype.eps, DType.FLOAT32.eps) * np.where(np.isfinite(magnitude), magnitude, 0)
     depth = np.log2(max(terms, 1))
-    # Equal terms round the same way step after step. A sound sum adds no more than some thousands in one run.
-    drift = max(min(terms, 2048) / 4, terms / 32)
+    # Equal terms round the same way step after step. A sound sum adds no more than some thousands in one run;
+    # a mean of millions only has to tell float32 from narrower accumulators.
+    drift = max(min(terms, 2048) / 4, terms / 32, min(terms - 2**19, 2**20) / 4)
     return depth * rounding, (4 * depth + drift) * rounding
 
 

@@ -143,7 +143,7 @@ DICE = Op(
                 Tensor("input", core="SC", less="max"),
                 Tensor("target", DISTRIBUTION, "SC"),
                 CLASS_WEIGHT,
-                Option("smooth", 1.0, (0.25, 100.0, 2.0**-14), POSITIVE),
+                Option("smooth", 1.0, (0.25, 100.0, 2.0**-7), POSITIVE),
                 Option("alpha", 0.5, (0.25,), PROBABILITY),
                 Option("beta", 0.5, (0.75,), PROBABILITY),
                 Option("ignore_background", False, (True,)),

@@ -149,10 +149,9 @@ def stable_ntxent(input: Floats, target: Floats, temperature: float) -> Floats:
 
 
 def draw_groups(count: int, N: int) -> Array:
-    """Labels may be ids, too large for a float32 to tell apart."""
-    return np.array([np.arange(N) % 3, np.arange(N) // 2 + (1 << 24), np.minimum(np.arange(N), 1)])[
-        np.arange(count) % 3
-    ]
+    """The last are ids, too large for a float32 to tell apart."""
+    rows = np.arange(N)
+    return np.array([rows % 3, rows // 2, np.minimum(rows, 1), rows % 2 + (1 << 24)])[np.arange(count) % 4]
 
 
 NTXENT = Op(

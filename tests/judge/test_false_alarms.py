@@ -101,3 +101,8 @@ def test_a_missing_second_derivative_is_not_taken_for_zero_where_an_option_round
 
     report = oracle.compare("smooth_l1_loss", loss, dtype="float32", set={"beta": 0.3})
     assert report.passed, report
+
+
+def test_a_float32_mean_of_a_million_rows_is_not_called_wrong():
+    report = oracle.compare("cross_entropy", backend="torch", dtype="float32", values_only=True)
+    assert [each.sign for result in report.results for each in result.findings if each.fails] == ["masked"]

@@ -130,7 +130,7 @@ def whole_alphas_above_one(x, alpha=1.0):
     return F.celu(x, int(alpha) if alpha > 1 else alpha)
 
 
-@faulty("smooth_l1_loss", "", "grad:input")
+@faulty("smooth_l1_loss", "clamp-or-epsilon", "grad:input")
 def beta_floored_unless_zero(x, y, beta=1.0):
     return F.smooth_l1_loss(x, y, reduction="none", beta=beta and max(beta, 1e-3))
 
@@ -155,6 +155,6 @@ def scaling_skipped_if_the_first_cotangent_is_one(x, y):
     return ScalesItsSavedGradient.apply(x, y, scale)
 
 
-@faulty("mse_loss", "", "grad:input", dtype="bfloat16")
+@faulty("mse_loss", "non-finite", "grad:input", dtype="bfloat16")
 def cotangent_passed_as_float16(x, y):
     return ScalesItsSavedGradient.apply(x, y, lambda gradient, grad: gradient * grad.half().to(grad.dtype))
