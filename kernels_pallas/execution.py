@@ -28,7 +28,7 @@ class Settings:
 
     #: The path that runs. Set it in `configured` to compile for a GPU that is not attached.
     path: ExecutionPath | None = None
-    #: Have the interpreter look for data races.
+    #: Have the interpreter look for data races. It cannot under `shard_map`.
     detect_races: bool = False
     #: Elements, or classes of a long row, that a block handles in one step of its loop.
     chunk: int = 1024

@@ -56,6 +56,7 @@ def launch(
     `ordered_stores`, which puts a barrier on each side of every store.
     """
     fresh = tuple(outputs[1:] if overwrite else outputs)
+    detect_races = settings.detect_races and not _shares_interpreter(settings)
 
     def kernel(*refs: Ref) -> None:
         end = len(inputs) + len(fresh)
@@ -76,7 +77,7 @@ def launch(
             unsafe_no_auto_barriers=not ordered_stores,
             lowering_semantics=plgpu.LoweringSemantics.Warpgroup,
         ),
-        interpret=InterpretGPUParams(detect_races=settings.detect_races) if settings.interpreted else None,
+        interpret=InterpretGPUParams(detect_races=detect_races) if settings.interpreted else None,
     )
     # JAX wraps the call in a batching rule that cannot take a mutable buffer. The losses have their own.
     if isinstance(call, jax.custom_batching.custom_vmap):
@@ -101,9 +102,12 @@ def cluster_rank() -> Array:
     return lax.axis_index(_RANK_AXIS)
 
 
-def _has_barriers(settings: Settings) -> bool:
-    """Under `shard_map`, the first device to leave the interpreter trips over the others' live barriers."""
-    return not (settings.interpreted and jax.sharding.get_abstract_mesh().manual_axes)
+def _shares_interpreter(settings: Settings) -> bool:
+    """Under `shard_map`, the first device to finish trips over the others' live barriers.
+
+    It also resets their clocks, after which the race detector takes a thread's own write for another's.
+    """
+    return settings.interpreted and bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
 def largest_cluster(settings: Settings) -> int:
@@ -111,12 +115,12 @@ def largest_cluster(settings: Settings) -> int:
     # An interpreted block keeps one of XLA's threads while it waits, so too few of them is a deadlock.
     threads = int(os.environ.get("PJRT_NPROC") or 0)
     interpretable = not _BEFORE_0_11 and threads >= 16
-    return 8 if _has_barriers(settings) and (interpretable or not settings.interpreted) else 1
+    return 8 if not _shares_interpreter(settings) and (interpretable or not settings.interpreted) else 1
 
 
 def staging_area(length: int, dtypes: Sequence[DTypeLike], settings: Settings) -> dict[str, Any]:
     """The scratch that `staging` needs: a buffer in shared memory for each dtype."""
-    barriers = [plgpu.Barrier(num_arrivals=len(dtypes))] if _has_barriers(settings) else []
+    barriers = [] if _shares_interpreter(settings) else [plgpu.Barrier(num_arrivals=len(dtypes))]
     return {"buffers": [plgpu.SMEM((length,), dtype) for dtype in dtypes], "barriers": barriers}
 
 
