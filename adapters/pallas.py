@@ -26,10 +26,9 @@ class PallasAdapter(JaxAdapter):
     def default_device(cls) -> str:
         return "cuda" if execution_path("kernel") == "gpu" else "cpu"
 
-    def supports(self, case: Case) -> bool:
-        return super().supports(case) and (case.manner is not Manner.TILED or self.runs_on == "cuda")
-
     def observe(self, case: Case, probes: Sequence[Probe]) -> Observation:
         if case.dtype not in (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32):
             return Observation({VALUE: Failure(Why.REFUSED, f"the kernels have no {case.dtype}")})
+        if case.manner is Manner.TILED and self.runs_on != "cuda":
+            return Observation({VALUE: Failure(Why.REFUSED, "too slow in the interpreter")})
         return super().observe(case, probes)

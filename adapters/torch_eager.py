@@ -181,12 +181,10 @@ class _Session:
         tensors = self._tensors(names)
         output, inputs = self._function(*tensors.values()), [tensors[name] for name in names]
         cotangent = self._fresh(COTANGENT).to(output.dtype)
-        if self._reentrant and output.requires_grad:
-            torch.autograd.backward(output, cotangent)
-            return tensors, {name: tensors[name].grad for name in names}
+        pull = _pull_by_backward if self._reentrant else _pull
         if self._case.manner is Manner.SECOND_BACKWARD:
-            _pull(output, inputs, cotangent, retain_graph=True)
-        return tensors, dict(zip(names, _pull(output, inputs, cotangent, create_graph=twice), strict=True))
+            pull(output, inputs, cotangent, retain_graph=True)
+        return tensors, dict(zip(names, pull(output, inputs, cotangent, create_graph=twice), strict=True))
 
     def finish(self) -> Observation:
         for key, tensor in self._handed:
@@ -199,6 +197,16 @@ def _pull(output: torch.Tensor, inputs: list[torch.Tensor], cotangent: torch.Ten
     if not output.requires_grad:
         return [None] * len(inputs)
     return torch.autograd.grad(output, inputs, cotangent, allow_unused=True, **flags)
+
+
+def _pull_by_backward(
+    output: torch.Tensor, inputs: list[torch.Tensor], cotangent: torch.Tensor, **flags: Any
+) -> Sequence[Any]:
+    for tensor in inputs:
+        tensor.grad = None
+    if output.requires_grad:
+        torch.autograd.backward(output, cotangent, **flags)
+    return [tensor.grad for tensor in inputs]
 
 
 def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -214,13 +222,13 @@ def _measurement(case: Case, probe: Probe, reentrant: bool) -> str:
         duals = ", ".join(f"forward_ad.make_dual({x}, direction)" if x == probe.arg else x for x in case.tensors)
         lines = ["forward_ad = torch.autograd.forward_ad", "with forward_ad.dual_level():"]
         return "\n".join([*lines, f"    observed = forward_ad.unpack_dual(call({duals})).tangent"])
+    lines, again = [f"output = call({names})"], case.manner is Manner.SECOND_BACKWARD
+    cotangent = "cotangent" + ".to(output.dtype)" * case.manner.mixed
     if reentrant:
-        return f"call({names}).backward(cotangent)\nobserved = {probe.arg}.grad"
-    pull = f"torch.autograd.grad(output, {probe.along or probe.arg}, cotangent{'.to(output.dtype)' * case.manner.mixed}"
-    lines = [
-        f"output = call({names})",
-        *[f"{pull}, retain_graph=True)"] * (case.manner is Manner.SECOND_BACKWARD),
-    ]
+        lines += [f"output.backward({cotangent}, retain_graph=True)", f"{probe.arg}.grad = None"] * again
+        return "\n".join([*lines, f"output.backward({cotangent})", f"observed = {probe.arg}.grad"])
+    pull = f"torch.autograd.grad(output, {probe.along or probe.arg}, {cotangent}"
+    lines += [f"{pull}, retain_graph=True)"] * again
     if probe.kind is Kind.GRAD:
         return "\n".join([*lines, f"(observed,) = {pull})"])
     lines.append(f"(gradient,) = {pull}, create_graph=True)")

@@ -123,7 +123,7 @@ class Case:
     def probes(self) -> tuple[Probe, ...]:
         every, focus = probes_of(self.form, self.tensors, self.kinds), self.focus
         if self.manner is Manner.TILED:
-            every = tuple(x for x in every if x == VALUE or (x.kind is Kind.GRAD and self._shared(x.arg)))
+            every = tuple(x for x in every if x == VALUE or (x.kind is Kind.GRAD and self.shared(x.arg)))
         if focus is None:
             return every
         return tuple(
@@ -157,11 +157,11 @@ class Case:
             return 1
         return max(1, min(_TILED, 128 * self.form.widest) // self.arrays[self.form.main.name].size)
 
-    def _shared(self, key: str) -> bool:
+    def shared(self, key: str) -> bool:
         return self.form.shared(described(self.form, key), self.options)
 
     def _tiled(self, key: str, array: Array) -> Array:
-        if self.copies == 1 or key not in self.tensors or self._shared(key):
+        if self.copies == 1 or key not in self.tensors or self.shared(key):
             return array
         return np.tile(array, (self.copies, *(1,) * (array.ndim - 1)))
 

@@ -46,9 +46,7 @@ def _expanded(plan: Plan, case: Case) -> Iterator[Case]:
         [plan.form.main.name],
         [key for key in case.tensors if key != plan.form.main.name],
     ):
-        arrays = {
-            key: case.arrays[key] for key in keys if not plan.form.shared(described(plan.form, key), case.options)
-        }
+        arrays = {key: case.arrays[key] for key in keys if not case.shared(key)}
         arrays = {
             key: np.broadcast_to(x[:1], x.shape)
             for key, x in arrays.items()

@@ -52,12 +52,10 @@ def combinations(plan: Plan) -> Iterator[Case]:
 
 def plain_cotangents(plan: Plan) -> Iterator[Case]:
     """A kernel may skip its scaling at 1, as .backward() passes, and a mask on the losses makes ones and zeros."""
-    key = next(iter(plan.form.tensors)) if plan.form.backward else COTANGENT
-    for reduction in plan.reductions() if key not in plan.scope.pins else ():
+    for reduction in plan.reductions() if plan.cotangent not in plan.scope.pins else ():
         case = plan.shaped(plan.drawer("plain cotangent", reduction), plan.form.batch(6))
-        seed = case.arrays[key]
-        pattern = np.resize([1.0, 0, 1, 0.5, 1], seed.shape)
-        yield replace(case.updated({key: pattern}), kinds=FIRST_ORDER)
+        pattern = np.resize([1.0, 0, 1, 0.5, 1], case.arrays[plan.cotangent].shape)
+        yield replace(case.updated({plan.cotangent: pattern}), kinds=FIRST_ORDER)
 
 
 def pairs(plan: Plan) -> Iterator[Case]:
@@ -69,8 +67,11 @@ def pairs(plan: Plan) -> Iterator[Case]:
         setting = {name: value for each, at in zip(levels, row, strict=True) for name, value in each[at].items()}
         return plan.drawer(setting, setting, width=4)
 
+    def place(name: str, setting: Setting) -> int:
+        return 1 + plan.tries(name).index(setting[name]) if name in setting else 0
+
     had = [
-        (*((name in subset) * (1 + turn % len(plan.tries(name))) for name in plan.toggles), reduction)
+        (*(place(name, plan.on(subset, turn)) for name in plan.toggles), reduction)
         for turn, subset in enumerate(_subsets(plan))
         for reduction in range(len(levels[-1]))
     ]

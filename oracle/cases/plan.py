@@ -15,7 +15,7 @@ from oracle.constraints import option_violations, shape_violations
 from oracle.dtypes import DType
 from oracle.probe import Kind
 from oracle.spec import Scalar, Shape
-from oracle.units import Units, described
+from oracle.units import COTANGENT, Units, described
 
 #: Values of options, and True for each optional tensor that is passed.
 Setting: TypeAlias = Mapping[str, Scalar]
@@ -32,6 +32,8 @@ class Plan:
         self.scope, self.form = scope, scope.form
         #: The options and optional tensors to vary, beside the reduction.
         self.toggles = [name for name in scope.free if name != "reduction" and self.tries(name)]
+        #: Where a case holds the incoming gradient: a backward op takes it as its first tensor.
+        self.cotangent = next(iter(self.form.tensors)) if self.form.backward else COTANGENT
 
     def drawer(self, purpose: object, setting: Setting | None = None, width: int = 3) -> Drawer:
         """Unreduced, unless the setting or a pin says otherwise."""

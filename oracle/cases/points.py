@@ -147,7 +147,7 @@ def wide_units(drawer: Drawer, count: int) -> Units:
     if main.masked and count > 1:
         rows[1, ..., : rows.shape[-1] * 3 // 4] = -np.inf
     units = drawer.units(count, {main.name: rows})
-    for key, array in units.arrays.items():
+    for key, array in units.arrays.items() if count > 3 else ():
         tensor = described(units.form, key)
         signed = key not in units.tensors or (tensor.real and _domain(tensor).low < 0 < _domain(tensor).high)
         if signed and tensor.core and not units.form.shared(tensor, units.options) and key not in drawer.scope.pins:

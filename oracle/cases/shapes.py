@@ -16,7 +16,7 @@ from oracle.domains import Classes
 from oracle.dtypes import DType
 from oracle.probe import Kind, Probe
 from oracle.spec import Batching, Shape
-from oracle.units import COTANGENT, direction
+from oracle.units import direction
 
 #: One past, one short of, and a whole number of the usual vector and block widths.
 _LENGTHS = (7, 33, 127, 1024, 1025)
@@ -90,18 +90,19 @@ def _repeating(plan: Plan, drawer: Drawer, batch: Shape) -> Case:
     case = plan.case(units, batch, kinds=FIRST_ORDER)
     if count > 1 << 14 and plan.form.reduction(case.options) not in ("none", "sum"):
         # As under loss scaling: otherwise the gradient of a long mean is subnormal in float16.
-        key = next(iter(plan.form.tensors)) if plan.form.backward else COTANGENT
-        return case.updated({key: case.arrays[key] * 1024})
+        return case.updated({plan.cotangent: case.arrays[plan.cotangent] * 1024})
     return case
 
 
 def _tiled(plan: Plan) -> Iterator[Case]:
     """A mean of millions. In float16 it would overflow, and float64 accumulators are not narrow."""
+    if plan.scope.dtype not in (DType.BFLOAT16, DType.FLOAT32):
+        return
     case = _repeating(plan, plan.drawer("tiled", plan.default_reduction(), width=2), plan.form.batch(8))
     main = plan.form.main
     along_first_axis = 0 not in main.core_axes(case.arrays[main.name].ndim, case.options)
     mean = plan.form.summed(case.options) and plan.form.reduction(case.options) == "mean"
-    if mean and along_first_axis and plan.scope.dtype in (DType.BFLOAT16, DType.FLOAT32):
+    if mean and along_first_axis:
         yield replace(case, manner=Manner.TILED)
 
 

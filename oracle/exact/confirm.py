@@ -7,7 +7,7 @@ import numpy as np
 from oracle.dtypes import Array, DType
 from oracle.errors import OracleError
 from oracle.exact.arithmetic import Balls, Mpmath
-from oracle.exact.evaluate import Evaluation, Points, by_integers, evaluate, settle
+from oracle.exact.evaluate import Evaluation, Points, by_integers, evaluate, points_first, settle
 from oracle.exact.truth import exact_truth
 from oracle.probe import VALUE, Probe
 from oracle.units import Units, per_unit
@@ -27,7 +27,7 @@ def mpmath_results(units: Units, probes: Sequence[Probe]) -> dict[Probe, Array]:
         tied = np.flatnonzero(bounded.tied & ~part.non_finite)
         sided = exact_truth(part.take(tied), list(dict.fromkeys([VALUE, *probes])), DType.FLOAT64)
         for probe in probes:
-            expected, values = bounded.floats(probe), np.moveaxis(found.results[probe], -1, 0)
+            expected, values = bounded.floats(probe), points_first(found.results[probe])
             agree = np.isclose(found.floats(probe), expected, rtol=1e-15, atol=1e-322, equal_nan=True)
             if not (per_unit(agree, np.logical_and, True) | part.non_finite).all():
                 raise OracleError("the op's definition does not settle at this input; check it against `show`")

@@ -250,6 +250,27 @@ def test_a_reentrant_checkpoint_has_its_gradient_taken_by_backward(run_snippet):
     measured(lambda x, y: torch.utils.checkpoint.checkpoint(losses, x, y, use_reentrant=True), run_snippet)
 
 
+class SpendsItsBuffer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        ctx.slope = x.sigmoid() - y
+        return losses(x, y)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.slope.mul_(grad).clone(), None
+
+
+def test_a_second_backward_pass_is_made_around_a_reentrant_checkpoint_too(run_snippet):
+    def loss(x, y):
+        return torch.utils.checkpoint.checkpoint(torch.clone, SpendsItsBuffer.apply(x, y), use_reentrant=True)
+
+    report = oracle.compare("bce_with_logits", loss, dtype="float32")
+    finding = next(each for each in report.findings if "second backward" in " ".join(each.needs))
+    printed = run_snippet(finding.repro)
+    assert printed["observed"] == finding.observed != pytest.approx(printed["exact"], rel=0.01)
+
+
 WIDENING = """import jax
 import jax.numpy as jnp
 
