@@ -1,6 +1,7 @@
 """`compare --inputs`. The chunk is made small, so that small batches take the path of large ones."""
 
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -81,6 +82,20 @@ def test_a_fault_of_the_whole_reduction_alone_is_found(small_chunks, tmp_path, r
     assert finding.needs == ("the whole batch",)
     assert finding.exact == pytest.approx(F.cross_entropy(*map(torch.tensor, logits().values())).item())
     assert run_snippet(finding.repro) == {"observed": finding.observed, "exact": finding.exact}
+
+
+def test_the_copy_for_the_whole_call_is_let_go_before_the_chunks_are_judged(small_chunks, monkeypatch):
+    copies, alive = [], []
+    whole_value, run = jobs.whole_value, jobs.BatchTrial.run
+
+    def watched(adapter, case):
+        copies.append(weakref.ref(case.arrays["input"].base))
+        return whole_value(adapter, case)
+
+    monkeypatch.setattr(jobs, "whole_value", watched)
+    monkeypatch.setattr(jobs.BatchTrial, "run", lambda trial: alive.append(copies[0]() is not None) or run(trial))
+    assert oracle.compare("cross_entropy", backend="jax", inputs=logits(16)).passed
+    assert alive == [False]
 
 
 def test_a_wrong_denominator_is_found(small_chunks):

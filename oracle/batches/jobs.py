@@ -1,5 +1,6 @@
 """`compare --inputs`: plan one job per backend and dtype, and run one."""
 
+import gc
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -88,10 +89,13 @@ def run_batch(job: BatchJob) -> Done:
         whole = None
         if batch.size > CHUNK and batch.form.summed(options) and is_screened(batch, job.dtype):
             # First, while the reference takes up no memory. The call gets copies, and the originals are let go.
+            # It has an adapter of its own, as a jitted program keeps its case alive.
+            adapter = _examiner(job, batch)[0].adapter
             case = WholeCase.copied(batch.form, job.dtype, batch.tensors, options)
             del batch
-            whole = whole_value(examiner.adapter, case)
-            del case
+            whole = whole_value(adapter, case)
+            del adapter, case
+            gc.collect()
             batch = Batch.of(op, _content(job.inputs), job.keys, job.pins)
         trial = BatchTrial(batch, examiner, ledger, options, probes, job.like or "")
         trial.run()
