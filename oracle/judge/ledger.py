@@ -11,11 +11,11 @@ from oracle.judge.examine import Examiner
 from oracle.judge.outcome import Flaw, Outcome
 from oracle.judge.shrink import Shrinker, telling
 from oracle.judge.signs import Sign
-from oracle.judge.sketching import unit_bins
+from oracle.judge.sketching import unit_places
 from oracle.judge.witness import features, write_up
 from oracle.ranges import inside, ranges_of
 from oracle.results import Finding, Result
-from oracle.sketch import Sketcher
+from oracle.sketch import Places, Sketcher
 from oracle.units import per_unit
 from oracle.verdict import CONVENTION, GRADES, Verdict
 
@@ -92,7 +92,7 @@ class Ledger:
         self._accounts: dict[str, _Account] = {}
         self._witnesses: list[tuple[Flaw, Case]] = []
         self._counted: tuple[Case, tuple[Array, Array]] | None = None
-        self._binned: tuple[Case, Array] | None = None
+        self._placed: tuple[Case, Places] | None = None
 
     def account(self, quantity: str) -> _Account:
         return self._accounts.setdefault(quantity, _Account())
@@ -134,9 +134,9 @@ class Ledger:
             self._sketch(account.sketcher, outcome.case, ulps, np.where(unsettled, -1, worst))
 
     def _sketch(self, sketcher: Sketcher, case: Case, ulps: Array, ranks: Array) -> None:
-        if self._binned is None or self._binned[0] is not case:
-            self._binned = case, unit_bins(case.units)
-        sketcher.add(self._binned[1], per_unit(ulps, np.fmax, 0), ranks)
+        if self._placed is None or self._placed[0] is not case:
+            self._placed = case, unit_places(case.units)
+        sketcher.add(self._placed[1], per_unit(ulps, np.fmax, 0), ranks)
 
     def _distinct(self, case: Case) -> tuple[Array, Array]:
         """The first row of each distinct point, and each row's place among them."""

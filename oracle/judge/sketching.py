@@ -10,12 +10,18 @@ from oracle.dtypes import Array
 from oracle.judge.outcome import Outcome
 from oracle.literals import brief
 from oracle.probe import Kind, Probe
-from oracle.sketch import CloseUp, bins_of
+from oracle.sketch import CloseUp, Places, bins_of, rows_of
 from oracle.units import Units
 
 
-def unit_bins(units: Units) -> Array:
-    return bins_of(np.where(units.non_finite, np.nan, units.position))
+def unit_places(units: Units) -> Places:
+    """By the natural variable, and by the next required tensor that has one real number for each unit."""
+    bins, form = bins_of(np.where(units.non_finite, np.nan, units.position)), units.form
+    for name in form.required:
+        tensor = form.tensors[name]
+        if tensor is not form.main and tensor.real and not (tensor.core or tensor.factor):
+            return Places(bins, name, rows_of(units.arrays[name]))
+    return Places(bins)
 
 
 def drawn_probes(case: Case) -> list[Probe]:

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from oracle.dtypes import DType
 from oracle.literals import strict
 from oracle.render.summary import Ending, summary_of
 from oracle.render.templates import asset, templates
 from oracle.render.views import by_op
 from oracle.report import Report
 from oracle.results import Result
-from oracle.sketch import EXPONENTS, CloseUp, Sketch, Sketcher, bins_of
+from oracle.sketch import EXPONENTS, LEVELS, CloseUp, Places, Sketch, Sketcher, bins_of
 from oracle.sweeping.profile import Profile, Sweep
 from oracle.verdict import Verdict
 
@@ -32,6 +33,7 @@ def page(ending: Ending) -> str:
     sketch_of = dict(zip(map(id, report.results), sketches, strict=True))
     data = {
         "exponents": EXPONENTS,
+        "levels": LEVELS,
         "steps": _STEPS,
         "ops": [
             {"name": name, "runs": _verdicts(own), "curves": list(_curves(own.results, sketch_of))}
@@ -63,7 +65,7 @@ def _swept(profile: Profile) -> Sketch:
     sketcher = Sketcher()
     rows = [(x.at[profile.swept[0]], x.max_ulp, x.verdict.rank) for x in profile.binades]
     positions, ulps, ranks = np.array(rows, float).reshape(-1, 3).T
-    sketcher.add(bins_of(positions), ulps, ranks)
+    sketcher.add(Places(bins_of(positions)), ulps, ranks)
     return sketcher.sketch()
 
 
@@ -85,14 +87,22 @@ def _curves(results: Sequence[Result], sketch_of: dict[int, Sketch | None]) -> I
     wrong = [result for result in results if result.verdict is Verdict.WRONG]
     told = {(result.backend, result.dtype) for result in wrong if result.quantity in drawn}
     drawn |= {result.quantity for result in wrong if (result.backend, result.dtype) not in told}
+    dtypes = [result.dtype for result in results if result.points]
+    lead = DType.FLOAT32 if DType.FLOAT32 in dtypes else next(iter(dtypes), None)
     for result in results:
         if result.quantity in drawn and (sketch := sketch_of[id(result)]) and max(sketch.ranks) >= 0:
             yield {
                 "run": (result.backend, result.dtype, result.quantity),
-                "errors": [round(_STEPS * math.log2(1 + x)) if math.isfinite(x) else -1 for x in sketch.ulps],
-                "ranks": _digits(sketch.ranks),
+                **_binned(sketch),
                 "near": sketch.close_up and _near(sketch.close_up),
+                "against": sketch.against,
+                "rows": [_binned(row) if max(row.ranks) >= 0 else None for row in sketch.rows if result.dtype == lead],
             }
+
+
+def _binned(sketch: Sketch) -> dict[str, Any]:
+    errors = [round(_STEPS * math.log2(1 + x)) if math.isfinite(x) else -1 for x in sketch.ulps]
+    return {"errors": errors, "ranks": _digits(sketch.ranks)}
 
 
 def _digits(ranks: Sequence[int]) -> str:

@@ -5,6 +5,8 @@ const GRADES = ["accurate", "convention", "imprecise", "wrong"];
 const MARKS = [null, "m0-4l4 4l-4 4l-4-4z", "m0-4l4 7h-8z", "m-4-4l8 8m0-8l-8 8"];
 const INKS = ["#0072b2", "#009e73", "#cc79a7", "#56b4e9", "#8c6d31", "#7b3fbf"];
 const DASHES = ["none", "5 3", "7 2 2 2", "2 2"];
+// A heat map's darkest shade is that of 10 to this power, in ULPs.
+const DARKEST = 6;
 const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [400, 190, 50, 388, 26, 166];
 
 function add(parent, tag, attributes = {}, text = "") {
@@ -73,33 +75,57 @@ function drawKey(parent, backends, indexOf) {
   for (const rank of [1, 2, 3]) mark(entry(GRADES[rank]), [15, 7], rank, GRADES[rank]);
 }
 
-function drawErrors(parent, caption, curves, { exponents, steps }, indexOf) {
-  const zero = exponents.length + 1, x = scale(0, 2 * zero, LEFT, RIGHT);
+// The bins of the input: where each is drawn, their ticks, and a point's hint.
+function binAxis({ exponents, steps }) {
+  const zero = exponents.length + 1, x = scale(0, 2 * zero, LEFT, RIGHT), ticks = [[x(zero), "0"]];
+  for (const exponent of [-8, 0, 7, 40]) {
+    const offset = exponents.indexOf(exponent) + 1.5, size = brief(2 ** exponent, exponent === 7 ? 3 : 1);
+    ticks.push([x(zero + offset), size], [x(zero - offset), `-${size}`]);
+  }
+  const sizes = [0, ...exponents.map((exponent) => 2 ** exponent), Infinity];
   const ulps = (level) => (level < 0 ? Infinity : 2 ** (level / steps) - 1);
+  const hint = (backend, bin, level) => {
+    const step = Math.abs(bin - zero), sign = Math.sign(bin - zero);
+    const inputs = step ? `${brief(sign * sizes[step - 1])} to ${brief(sign * sizes[step])}` : "0";
+    return `${backend} at ${inputs}: about ${brief(ulps(level), 2)} ULPs`;
+  };
+  return { x, ticks, ulps, hint };
+}
+
+function drawErrors(parent, caption, curves, data, indexOf) {
+  const { x, ticks, ulps, hint } = binAxis(data);
   const largest = Math.max(...curves.flatMap((curve) => curve.errors.map(ulps)));
   const decades = Math.min(Math.max(2, Math.ceil(Math.log10(1 + largest))), 20);
   const height = scale(0, decades, BOTTOM, TOP), y = (error) => height(Math.min(Math.log10(1 + error), decades));
-  const xTicks = [[x(zero), "0"]], yTicks = [[BOTTOM, "0"]];
-  for (const exponent of [-8, 0, 7, 40]) {
-    const offset = exponents.indexOf(exponent) + 1.5, size = brief(2 ** exponent, exponent === 7 ? 3 : 1);
-    xTicks.push([x(zero + offset), size], [x(zero - offset), `-${size}`]);
-  }
+  const yTicks = [[BOTTOM, "0"]];
   for (let power = decades; power > 0; power -= Math.ceil(decades / 4)) {
     yTicks.push([y(10 ** power), (power === decades && largest > 10 ** power ? "≥" : "") + brief(10 ** power)]);
   }
-  const sizes = [0, ...exponents.map((exponent) => 2 ** exponent), Infinity];
-  const inputs = (bin) => {
-    const step = Math.abs(bin - zero), sign = Math.sign(bin - zero);
-    return step ? `${brief(sign * sizes[step - 1])} to ${brief(sign * sizes[step])}` : "0";
-  };
-  const svg = frame(parent, caption, xTicks, yTicks);
+  const svg = frame(parent, caption, ticks, yTicks);
   for (const { run: [backend], errors, ranks } of curves) {
     const points = errors.map((level, bin) => (ranks[bin] === " " ? null : [x(bin), y(ulps(level))]));
     line(svg, points, { ...stroke(indexOf(backend)), "stroke-width": 1.5 });
-    points.forEach((point, bin) => {
-      mark(svg, point, ranks[bin], `${backend} at ${inputs(bin)}: about ${brief(ulps(errors[bin]), 2)} ULPs`);
-    });
+    points.forEach((point, bin) => mark(svg, point, ranks[bin], hint(backend, bin, errors[bin])));
   }
+}
+
+function drawHeatMap(parent, { run: [backend, , quantity], against, rows }, data) {
+  const { x, ticks, ulps, hint } = binAxis(data), { levels } = data;
+  const beyond = (at) => (at + 1 < levels.length ? `${levels[at]} to ${levels[at + 1]}` : `> ${levels[at]}`);
+  const labels = [`< ${levels[0]}`, ...levels.flatMap((level, at) => [String(level), beyond(at)])];
+  const tried = rows.flatMap((row, at) => (row ? [{ ...row, label: labels[at] }] : []));
+  const width = x(1) - x(0), height = (BOTTOM - TOP) / tried.length, y = (at) => BOTTOM - (at + 0.5) * height;
+  const svg = frame(parent, `${quantity} on ${backend}`, ticks, tried.map(({ label }, at) => [y(at), label]));
+  svg.classList.add("heat");
+  tried.forEach(({ errors, ranks, label }, at) => {
+    const cells = errors.flatMap((level, bin) => (ranks[bin] === " " ? [] : [[bin, `${hint(backend, bin, level)}, ${against} ${label}`]]));
+    for (const [bin, text] of cells) {
+      const shade = 0.1 + 0.7 * Math.min(Math.log10(1 + ulps(errors[bin])) / DARKEST, 1);
+      const box = { x: x(bin) - width / 2, y: y(at) - height / 2, width, height: height - 1, fill: INKS[0], opacity: shade };
+      add(add(svg, "rect", box), "title", {}, text);
+    }
+    for (const [bin, text] of cells) mark(svg, [x(bin), y(at)], ranks[bin], text);
+  });
 }
 
 function drawCloseUp(parent, caption, curves, indexOf) {
@@ -156,5 +182,13 @@ function drawPlots(parent, curves, data, indexOf) {
   for (const [dtype, own] of grouped(curves, ({ run }) => run[1])) {
     const row = panels();
     for (const [quantity, each] of grouped(own, ({ run }) => run[2])) drawErrors(row, `${quantity}, ${dtype}`, each, data, indexOf);
+  }
+  const maps = curves.filter(({ rows }) => rows.some(Boolean));
+  for (const [title, own] of grouped(maps, ({ run, against }) => `Error over the input and ${against}, in ${run[1]}`)) {
+    section(title, `The shade deepens with the error, up to 1e${DARKEST} ULPs. No point fell in a blank cell.`);
+    for (const each of grouped(own, ({ run }) => run[0]).values()) {
+      const row = panels();
+      for (const curve of each) drawHeatMap(row, curve, data);
+    }
   }
 }

@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import pytest
+import torch.nn.functional as F
 
 import oracle
 from oracle.report import Report
@@ -37,6 +38,17 @@ def test_the_plots_mark_the_wrong_gradient_at_zero_and_no_other_input(show, kink
     marks = texts(show(kinked.to_html()), WRONG_MARKS)
     assert "impl at 0: 1, exact 0.5" in marks
     assert all(mark.startswith("impl at 0:") for mark in marks)
+
+
+def test_the_heat_map_tells_the_targets_at_which_a_fault_shows(show):
+    def soft_targets_are_rounded(input, target):
+        return F.binary_cross_entropy_with_logits(input, target.round(), reduction="none")
+
+    page = show(
+        oracle.compare("bce_with_logits", soft_targets_are_rounded, dtype="float32", values_only=True).to_html()
+    )
+    assert {cell.rpartition(", ")[2] for cell in texts(page, ".heat rect")} == {"target 0", "target 0 to 1", "target 1"}
+    assert {mark.rpartition(", ")[2] for mark in texts(page, ".heat .mark.wrong")} == {"target 0 to 1"}
 
 
 def test_the_backend_filter_hides_findings_columns_and_curves(show, kinked):
