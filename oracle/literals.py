@@ -75,7 +75,7 @@ def _cycle(array: Array) -> Array:
 
 
 def compact(array: Array) -> Any:
-    """Nested lists; or {"shape", "fill"} for a large constant array, and {"shape", "cycle"} for a repeating one."""
+    """Nested lists; or, for a large array, its "shape" with a constant "fill", a "cycle", or "runs" and "lengths"."""
     if array.size == 0:
         return {"shape": list(array.shape), "fill": 0}
     if array.size > _WRITTEN_OUT and len(cycle := _cycle(array)) < array.size:
@@ -83,11 +83,18 @@ def compact(array: Array) -> Any:
             "shape": list(array.shape),
             **({"cycle": cycle.tolist()} if len(cycle) > 1 else {"fill": cycle[0].item()}),
         }
+    bits = np.ascontiguousarray(array).ravel().view(np.int64)
+    starts = np.flatnonzero(np.r_[True, bits[1:] != bits[:-1]])
+    if _WRITTEN_OUT * len(starts) < array.size:
+        lengths = np.diff(starts, append=array.size)
+        return {"shape": list(array.shape), "runs": array.ravel()[starts].tolist(), "lengths": lengths.tolist()}
     return array.tolist()
 
 
 def expand(value: Any) -> Any:
     """The inverse of `compact`, also after `strict`."""
+    if isinstance(value, dict) and "runs" in value:
+        return np.repeat(expand(value["runs"]), value["lengths"]).reshape(value["shape"])
     if isinstance(value, dict):
         return np.resize(np.array(expand(value.get("cycle", value.get("fill")))), value["shape"])
     if isinstance(value, list):
@@ -97,6 +104,8 @@ def expand(value: Any) -> Any:
 
 def source(value: Any) -> str:
     """Python source for a number, a nested list or a result of `compact`; the last needs NumPy as `np`."""
+    if isinstance(value, dict) and "runs" in value:
+        return f"np.resize(np.repeat({source(value['runs'])}, {value['lengths']}), {tuple(value['shape'])})"
     if isinstance(value, dict):
         return f"np.resize({source(value.get('cycle', value.get('fill')))}, {tuple(value['shape'])})"
     if isinstance(value, list):
@@ -106,6 +115,9 @@ def source(value: Any) -> str:
 
 def brief(value: Any, dtype: DType | None = None, digits: int = 4) -> str:
     """For people. With a dtype, a number gets as many digits as it takes to name it in that dtype."""
+    if isinstance(value, dict) and "runs" in value:
+        runs = [f"{length} of {brief(x, dtype)}" for x, length in zip(value["runs"], value["lengths"], strict=True)]
+        return f"{'×'.join(map(str, value['shape']))} as {brief(runs)}"
     if isinstance(value, dict):
         content = brief(value["fill"], dtype) if "fill" in value else f"{brief(value['cycle'], dtype)} repeated"
         return f"{'×'.join(map(str, value['shape']))} of {content}"

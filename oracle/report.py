@@ -63,6 +63,13 @@ class Cause:
     def quantities(self) -> list[str]:
         return list(dict.fromkeys(result.quantity for result, _ in self.members))
 
+    def magnifies(self, other: "Cause") -> bool:
+        """In half precision, the other's wrong number may pass its wide bounds only with more options."""
+        ours, theirs = ((x.result.op, x.result.backend, x.finding.sign, x.finding.fails) for x in (self, other))
+        narrow = [all(result.dtype.numpy.itemsize <= 2 for result, _ in each.members) for each in (self, other)]
+        within = set(self.quantities) <= set(other.quantities) and set(other.finding.needs) < set(self.finding.needs)
+        return ours == theirs and self.finding.sign == "wrong-number" and narrow == [True, False] and within
+
 
 def _severity(member: tuple[Result, Finding]) -> tuple[Any, ...]:
     """Failing first; then ordinary magnitudes, low orders and plain calls; float32 as the best-known dtype."""
@@ -102,7 +109,13 @@ class Report(Reported):
             first = groups.get((key, False), [(result, finding)])[0][1]
             apart = finding.verdict is Verdict.WRONG and set(finding.needs) < set(first.needs)
             groups.setdefault((key, apart), []).append((result, finding))
-        return [Cause(tuple(members)) for members in groups.values()]
+        causes: list[Cause] = []
+        for cause in (Cause(tuple(members)) for members in groups.values()):
+            if (at := next((at for at, each in enumerate(causes) if cause.magnifies(each)), None)) is None:
+                causes.append(cause)
+            else:
+                causes[at] = Cause(causes[at].members + cause.members)
+        return causes
 
     def _ranked(self) -> list[tuple[Result, Finding]]:
         return sorted(((result, finding) for result in self.results for finding in result.findings), key=_severity)

@@ -101,9 +101,11 @@ class Option:
         own = [value for value in self.values if isinstance(value, int | float) and value]
         if self.domain is None or not own or not self.explored:
             return ()
-        sizes = [size for size in _SIZES if min(map(abs, own)) / 100 <= size <= max(map(abs, own)) * 4]
+        sizes = [size for size in _SIZES if min(map(abs, own)) / 4096 <= size <= max(map(abs, own)) * 4]
         negative = (-1.0, *(-size for size in sizes[-1:])) if min(own) < 0 else ()
-        found = sorted({*negative, 0.0, *sizes[:1], *(size for size in sizes if 0.5 <= size <= 1.5), *sizes[-1:]})
+        # 2^-7 is the smallest that bfloat16 keeps beside 1.
+        middle = (size for size in sizes if 0.5 <= size <= 1.5 or size == 2.0**-7)
+        found = sorted({*negative, 0.0, *sizes[:1], *middle, *sizes[-1:]})
         return tuple(value for value in found if value not in self.values and self.domain.contains(np.asarray(value)))
 
 

@@ -12,6 +12,7 @@ from oracle.case import Case, Manner
 from oracle.cases import points
 from oracle.cases.draw import Drawer
 from oracle.cases.plan import FIRST_ORDER, Plan, Setting
+from oracle.constraints import violations
 from oracle.domains import Classes
 from oracle.dtypes import DType
 from oracle.probe import Kind, Probe
@@ -78,6 +79,7 @@ def accumulations(plan: Plan) -> Iterator[Case]:
         length = _LONG // (1 if plan.form.widest > _WIDTHS[-1] else 16) // plan.scope.width(1)
         yield _repeating(plan, plan.drawer("long", mean, width=2), plan.form.batch(length))
         yield from _tiled(plan)
+        yield from _large_terms(plan)
         if plan.form.main.core and 2 in plan.form.ranks:
             yield _repeating(plan, plan.drawer("deep", {**plan.on(plan.toggles, 0), **mean}, 2), (2, length // 4))
     else:
@@ -104,6 +106,18 @@ def _tiled(plan: Plan) -> Iterator[Case]:
     mean = plan.form.summed(case.options) and plan.form.reduction(case.options) == "mean"
     if mean and along_first_axis:
         yield replace(case, manner=Manner.TILED)
+
+
+def _large_terms(plan: Plan) -> Iterator[Case]:
+    """Means that float16 holds, though it does not hold the sum of one block. The smaller gain is for squares."""
+    if plan.scope.dtype is not DType.FLOAT16:
+        return
+    case = _repeating(plan, plan.drawer("large", plan.default_reduction(), width=2), plan.form.batch(4099))
+    main = plan.form.main
+    for gain in (16, 1024) if plan.form.summed(case.options) and main.name not in plan.scope.pins else ():
+        larger = case.updated({main.name: plan.scope.dtype.round(case.arrays[main.name] * gain)})
+        if not (larger.units.non_finite.any() or violations(plan.form, larger.tensors, larger.options)):
+            yield larger
 
 
 def _deep_batches(plan: Plan) -> Iterator[Case]:

@@ -1,5 +1,6 @@
 """Test a suspected cause by experiment: change the one thing in the witness, and see whether the fault goes."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -7,10 +8,12 @@ import numpy as np
 from oracle.case import Case, Manner
 from oracle.cases.scope import LAYOUTS
 from oracle.constraints import violations
+from oracle.dtypes import Array
+from oracle.judge import moved
 from oracle.judge.examine import Examiner
-from oracle.judge.outcome import Flaw, Outcome
+from oracle.judge.outcome import Flaw, Numbers, Outcome
 from oracle.judge.signs import Sign, magnitudes, usual
-from oracle.probe import Kind
+from oracle.probe import VALUE, Kind
 from oracle.verdict import CONVENTION, Verdict
 
 _BY_MANNER = {
@@ -29,71 +32,103 @@ class Diagnosis:
         case, sign, numbers = self._case, self._flaw.sign, self._witness.numbers
         if sign is Sign.MASKED and not self._needs_the_mask():
             sign = Sign.NON_FINITE
+        if sign is Sign.OFFSET and (centred := self._without_the_offset()):
+            return centred.sign(seeded=seeded)
         if numbers is None or sign.family not in (Sign.MISMATCH, Sign.NON_FINITE):
             return sign
         if case.manner is not Manner.PLAIN:
             return _BY_MANNER.get(case.manner, sign)
-        reduced = case.form.reduction(case.options) != "none"
-        summed = reduced or not self._witness.by_unit
-        # A row with a structure of its own is never shrunk, so its width says less.
-        wide = max(case.units.sizes.values(), default=1) > (64 if case.form.sizes else 16)
-        if (summed and len(case.units) > 16) or wide:
+        if self._is_long():
             return Sign.ACCUMULATOR
         if sign.at_landmark:
-            if self._only_on_the_landmark():
+            if all(map(self._cured, self._examined(moved.off_the_landmark(case)))):
                 return sign
             sign = Sign.MISMATCH if usual(case.units).all() else Sign.SATURATION
         if self._flaw.verdict is not Verdict.WRONG:
             small = np.abs(numbers.expected.exact) * 64 * case.dtype.eps < numbers.expected.loose
             return Sign.CANCELLATION if (small & (numbers.grades > CONVENTION)).any() else Sign.ROUNDING
-        if sign is Sign.SATURATION and usual(case.units).all():
-            sign = Sign.SLIGHT
-        gross = numbers.error > np.maximum(np.abs(numbers.expected.exact) / 8, 0.01)
-        if sign is Sign.SLIGHT and (gross | (numbers.error * 1600 * case.dtype.eps > numbers.expected.loose)).any():
-            # Slight on most points, but not on the one that is shown.
-            sign = Sign.MISMATCH
-        if sign.family is Sign.MISMATCH and self._needs_the_offset():
-            return Sign.OFFSET
-        # Only an input whose square overflows shows it. In float16 that is no larger than a clamp might be.
-        if sign is Sign.SATURATION and magnitudes(case.units)[0].max(initial=0) > max(case.dtype.max**0.5, 1e9):
-            return Sign.OVERFLOW
+        if sign.family is Sign.MISMATCH:
+            if any(map(self._cured, self._examined(moved.centred(case)))):
+                return Sign.OFFSET
+            if (sign := self._by_extent(sign, numbers)).at_landmark or sign is Sign.OVERFLOW:
+                return sign
         # In a row, other directions reach other elements, so only the cotangent of a gradient tells.
         telling = self._witness.probe.kind is Kind.GRAD or not case.form.main.core
         if seeded and telling and sign is Sign.MISMATCH and numbers.excess.max() > 2:
             return Sign.COTANGENT
-        if reduced and "reduction" in self._examiner.scope.free:
-            options = {**case.options, **self._examiner.scope.reduced("sum")}
-            if options != case.options and self._cured(replace(case, options=options)):
-                return Sign.DENOMINATOR
-        return sign
+        return Sign.DENOMINATOR if self._needs_the_mean() else sign
 
-    def _cured(self, changed: Case) -> bool:
-        probe = self._witness.probe
-        again = self._examiner.examine(changed, [probe]).get(probe)
-        return bool(again and again.numbers and again.numbers.worst.max(initial=0) < self._flaw.verdict.rank)
+    def _by_extent(self, sign: Sign, numbers: Numbers) -> Sign:
+        """A wrong number is so at one point, only at large or small inputs, or at ordinary ones too."""
+        case = self._case
+        beside = self._examined(moved.by_a_few_ulps(case))
+        if len(beside) > 1 and all(64 * _error(each).max() < _error(self._witness).max() for each in beside):
+            kinked = (numbers.expected.reach > 0).any()
+            return Sign.BOUNDARY if self._witness.probe == VALUE else Sign.BAD_SLOPE if kinked else Sign.FALSE_KINK
+        if sign is Sign.SATURATION and not usual(case.units).all():
+            tame = [each for each in self._examined(moved.tamed(case, self._examiner.scope.pins)) if each.numbers]
+            staying = [each for each in tame if not self._cured(each)]
+            # In half precision, a gross fault may be `wrong` only where the numbers are large.
+            if any(map(_gross, tame)) or not all(map(_slight, staying)):
+                return Sign.MISMATCH
+            # A slight fault everywhere does not explain a larger one out there.
+            if not (staying and _slight(self._witness)):
+                # An input whose square overflows; in float16, that is no larger than a clamp might be.
+                vast = magnitudes(case.units)[0].max(initial=0) > max(case.dtype.max**0.5, 1e9)
+                return Sign.OVERFLOW if vast else sign
+        if sign not in (Sign.SATURATION, Sign.SLIGHT):
+            return sign
+        # Slight on most points, but perhaps not on the one that is shown.
+        return Sign.SLIGHT if _slight(self._witness) else Sign.MISMATCH
 
-    def _valid(self, case: Case) -> bool:
-        return not (violations(case.form, case.tensors, case.options) or self._examiner.scope.excess(case))
+    def _examined(self, cases: Iterable[Case]) -> list[Outcome]:
+        """The outcomes of those that are valid calls."""
+        probe, scope = self._witness.probe, self._examiner.scope
+        valid = (x for x in cases if not (violations(x.form, x.tensors, x.options) or scope.excess(x)))
+        return [self._examiner.examine(case, [probe]).get(probe) or Outcome(case, probe) for case in valid]
 
-    def _only_on_the_landmark(self) -> bool:
-        case, name = self._case, self._case.form.main.name
-        main, reach = case.arrays[name], float(np.abs(case.units.position).max(initial=0))
-        # Each element moves by its own amount, so that ties break too.
-        step = (reach or 1) / 32 * (1 + np.arange(main.size).reshape(main.shape) / main.size)
-        sides = [case.updated({name: case.dtype.round(main + way * step)}) for way in (-1, 1)]
-        return all(self._cured(side) for side in sides if self._valid(side))
+    def _cured(self, again: Outcome) -> bool:
+        return bool(again.numbers and again.numbers.worst.max(initial=0) < self._flaw.verdict.rank)
+
+    def _is_long(self) -> bool:
+        """Longer than a witness needs to be, or than the declared limits make it."""
+        case, least = self._case, self._examiner.scope.limits.multiple
+        summed = case.form.reduction(case.options) != "none" or not self._witness.by_unit
+        # A row with a structure of its own is never shrunk, so its width says less.
+        wide = max(case.units.sizes.values(), default=1) > max(64 if case.form.sizes else 16, least)
+        return wide or (summed and len(case.units) > max(16, 1 if case.form.main.core else least))
 
     def _needs_the_mask(self) -> bool:
-        masks = {name: x for name, x in self._case.tensors.items() if self._case.form.tensors[name].masked}
-        filled = {name: np.where(x == -np.inf, x[np.isfinite(x)].min(initial=-1), x) for name, x in masks.items()}
-        unmasked = self._case.updated(filled)
-        return not self._valid(unmasked) or self._cured(unmasked)
+        return all(map(self._cured, self._examined([moved.unmasked(self._case)])))
 
-    def _needs_the_offset(self) -> bool:
-        case, main = self._case, self._case.form.main
-        if main.less is None or len(case.units) != 1:
+    def _needs_the_mean(self) -> bool:
+        case, scope = self._case, self._examiner.scope
+        if case.form.reduction(case.options) in ("none", "sum") or "reduction" not in scope.free:
             return False
-        origin = case.arrays[main.name].max() if main.less == "max" else case.arrays[main.less]
-        names = [name for name, each in case.form.tensors.items() if name == main.less or each.less == main.less]
-        shifted = case.updated({name: case.dtype.round(case.arrays[name] - origin) for name in names})
-        return bool(np.abs(origin).max() > 16) and self._valid(shifted) and self._cured(shifted)
+        summed = replace(case, options={**case.options, **scope.reduced("sum")})
+        return any(map(self._cured, self._examined([summed])))
+
+    def _without_the_offset(self) -> "Diagnosis | None":
+        """The same flaw, if it stays when the offset goes."""
+        wanted = replace(self._flaw, sign=Sign.MISMATCH)
+        for again in self._examined(moved.centred(self._case)):
+            if flaw := next((each for each, _ in again.flaws() if each.resembles(wanted)), None):
+                return Diagnosis(self._examiner, again, flaw)
+        return None
+
+
+def _error(outcome: Outcome) -> Array:
+    """Of the elements that are `imprecise` or `wrong`; infinite for a call that gave no numbers."""
+    numbers = outcome.numbers
+    return np.where(numbers.grades > CONVENTION, numbers.error, 0) if numbers else np.full(1, np.inf)
+
+
+def _gross(outcome: Outcome) -> bool:
+    exact = outcome.numbers.expected.exact if outcome.numbers else 0
+    return bool((_error(outcome) > np.maximum(np.abs(exact) / 8, 0.01)).any())
+
+
+def _slight(outcome: Outcome) -> bool:
+    """Also under a hundredth of the op's scale."""
+    loose = outcome.numbers.expected.loose if outcome.numbers else 0
+    return not (_gross(outcome) or (_error(outcome) * 1600 * outcome.case.dtype.eps > loose).any())

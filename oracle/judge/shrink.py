@@ -121,6 +121,7 @@ class Shrinker:
         for step in (simpler.plain_manner, *steps):
             while self._first(step(self.best.case)):
                 pass
+        any(map(self._try, simpler.stepwise(self.best.case)))
         self._simplify_numbers()
         return self.best
 
@@ -147,7 +148,8 @@ class Shrinker:
         if case.units.width > DEAR_WIDTH:
             # The JAX reference keeps its say on the tolerance; the witness's exact result comes from mpmath.
             lone = case.with_units(case.units.take([self._row])) if origin.by_unit else case
-            tried = (self._failing(replace(each, bulk=True)) for each in (*simpler.periodic(lone), lone))
+            shorter = (*simpler.periodic(lone), *simpler.stepwise(lone))
+            tried = (self._failing(replace(each, bulk=True)) for each in (*shorter, lone))
             witness = next(filter(None, tried), origin)
             return witness if borne_out(witness) else None
         solution = self._examiner.expectations(case).solution

@@ -61,7 +61,7 @@ class Sign(StrEnum):
 
 _TEXTS = {
     Sign.MISMATCH: "wrong number",
-    Sign.SLIGHT: "slightly off: an added epsilon, a rounded constant, an approximation or a narrower dtype",
+    Sign.SLIGHT: "slightly off: an added epsilon, a rounded constant, a narrower dtype, or an approximate function",
     Sign.SATURATION: "wrong only at large or small inputs: a hidden clamp, epsilon or cut-off, or an underflow",
     Sign.FALSE_KINK: "false kink: the op is smooth here, but the formula (abs, max, clamp, where) is not",
     Sign.BAD_SLOPE: "at a true kink, a slope outside the one-sided slopes",
@@ -69,11 +69,11 @@ _TEXTS = {
     Sign.OFFSET: "cancellation under a large common offset: subtract the offset first",
     Sign.CANCELLATION: "lost tail: a small result loses its digits to cancellation",
     Sign.ROUNDING: "rounding errors build up",
-    Sign.OVERFLOW: "overflow: an intermediate becomes inf, perhaps in the unused branch of a where",
+    Sign.OVERFLOW: "overflow or underflow: an intermediate becomes inf or 0, perhaps in the unused branch of a where",
     Sign.SINGULAR: "NaN or inf at or near 0 or a pole: 0/0, log 0 or 0 × inf, perhaps in the unused branch of a where",
     Sign.MASKED: "a masked (-inf) entry spoils the result: 0 × -inf must be 0",
     Sign.NON_FINITE: "NaN or inf for a representable result",
-    Sign.ACCUMULATOR: "only a long sum or row goes wrong: a narrow accumulator or index, or dropped or padded elements",
+    Sign.ACCUMULATOR: "only a long sum or row goes wrong: a narrow accumulator or index, padding, or a path of its own",
     Sign.DENOMINATOR: "wrong denominator: the sum is right and the mean is not",
     Sign.COTANGENT: "the incoming gradient (cotangent or tangent) is ignored or misapplied",
     Sign.LAYOUT: "assumes contiguous memory",
@@ -167,6 +167,7 @@ def read_signs(units: Units, dtype: DType, order: int, bad: Array, symptoms: Sym
         (isolated & ~symptoms.slight, Sign.FALSE_KINK),
         (symptoms.imprecise, Sign.CANCELLATION),
         (~plain & ~pervasive, Sign.SATURATION),
+        (slight & ~symptoms.slight & (largest > 8), Sign.SATURATION),
         (np.full(len(units), slight), Sign.SLIGHT),
     ]
     codes = [SIGNS.index(sign) for _, sign in rules]

@@ -96,6 +96,21 @@ def periodic(case: Case) -> Iterator[Case]:
             yield case.with_units(with_classes(case, np.arange(case.units.width) % period), case.batch)
 
 
+def stepwise(case: Case) -> Iterator[Case]:
+    """Rows as wide that are constant in a few blocks, at each block's maximum: a masked front or a late peak stays."""
+    units, letter = case.units, case.form.main.core[-1:]
+    for blocks in (4, 64) if units.width > 64 else ():
+        starts = np.arange(blocks) * units.width // blocks
+        arrays = {}
+        for key, array in units.arrays.items():
+            tensor = described(units.form, key)
+            distribution = key in units.tensors and getattr(tensor.domain, "simplex", False)
+            if tensor.real and tensor.core.endswith(letter) and not distribution:
+                lengths = np.diff(starts, append=units.width)
+                arrays[key] = np.repeat(np.maximum.reduceat(array, starts, axis=-1), lengths, axis=-1)
+        yield case.with_units(units.updated(arrays), case.batch)
+
+
 def with_classes(case: Case, kept: Array) -> Units:
     """Only the classes at `kept`. A label of another class becomes the last."""
     units, arrays, letter = case.units, {}, case.form.main.core[-1]

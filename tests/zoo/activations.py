@@ -67,7 +67,7 @@ def maximum_taken_out(x, dim, keepdim=False):
     return x.amax(dim, keepdim).detach() + shifted(x, dim).exp().sum(dim, keepdim).log()
 
 
-@faulty("logsumexp", "wrong-number")
+@faulty("logsumexp", "boundary")
 def every_maximum_left_out_of_log1p(x, dim):
     rest = x - x.amax(dim, keepdim=True)
     return x.amax(dim) + torch.where(rest == 0, 0, rest.exp()).sum(dim).log1p()

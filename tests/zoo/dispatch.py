@@ -158,3 +158,20 @@ def scaling_skipped_if_the_first_cotangent_is_one(x, y):
 @faulty("mse_loss", "non-finite", "grad:input", dtype="bfloat16")
 def cotangent_passed_as_float16(x, y):
     return ScalesItsSavedGradient.apply(x, y, lambda gradient, grad: gradient * grad.half().to(grad.dtype))
+
+
+@faulty("bce_with_logits", "accumulator", dtype="float16")
+def sums_of_blocks_stored_in_float16(x, y):
+    losses = F.binary_cross_entropy_with_logits(widened(x), widened(y), reduction="none")
+    blocks = torch.stack([each.sum().to(x.dtype) for each in losses.flatten().split(256)])
+    return (widened(blocks).sum() / x.numel()).to(x.dtype)
+
+
+@faulty("smooth_l1_loss", "clamp-or-epsilon", "grad:input")
+def tiny_beta_is_taken_for_zero(x, y, beta=1.0):
+    return F.smooth_l1_loss(x, y, reduction="none", beta=0.0 if beta < 1e-5 else beta)
+
+
+@faulty("huber_loss", "slightly-off", "grad:input")
+def delta_has_a_floor(x, y, delta=1.0):
+    return F.huber_loss(x, y, reduction="none", delta=max(delta, 1e-3))
