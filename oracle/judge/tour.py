@@ -37,4 +37,5 @@ def sights(outcome: Outcome, template: Result) -> Iterator[Sight]:
             # Below the dtype's range, the reference only promises 0.
             exact = 0.0 if abs(exact) < template.dtype.tiny * 2.0**-60 else exact + 0.0
             key = (template.op, template.backend, template.dtype, probe.quantity, at)
-            yield Sight(*key, exact, observed, GRADES[grade], reach > tight, loose if reach else 2 * tight)
+            # Two readings that differ by a few roundings leave nothing open.
+            yield Sight(*key, exact, observed, GRADES[grade], reach > 4 * tight, loose if reach else 2 * tight)

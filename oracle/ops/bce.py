@@ -2,16 +2,18 @@
 
 import math
 
+import numpy as np
+
 from oracle.domains import LABEL, PROBABILITY
-from oracle.exact import Real, log, maximum
+from oracle.exact import Real, either, log, maximum
 from oracle.lazy import jnp
 from oracle.ops.backward import backward
 from oracle.ops.stable import Floats
 from oracle.spec import ELEMENT_WEIGHT, REDUCTION, Form, Op, Tensor
 
 LOG_FLOOR = -100
-#: ATen's backward op floors p(1 - p) at this: 1e-12 as a float32 constant, in every dtype.
-VARIANCE_FLOOR = 9.999999960041972e-13
+#: ATen's backward op floors p(1 - p) at this. Its CPU kernel holds the constant as a float32, in every dtype.
+VARIANCE_FLOOR = 1e-12
 
 
 def definition(input: Real, target: Real) -> Real:
@@ -29,7 +31,10 @@ def stable(input: Floats, target: Floats) -> Floats:
 
 def backward_definition(grad_output: Real, self: Real, target: Real) -> Real:
     """grad_output · (p - y) / max(p (1 - p), 1e-12)"""
-    return grad_output * (self - target) / maximum(self * (1 - self), VARIANCE_FLOOR)
+    variance = self * (1 - self)
+    if variance < 2 * VARIANCE_FLOOR:
+        variance = maximum(variance, either(VARIANCE_FLOOR, float(np.float32(VARIANCE_FLOOR))))
+    return grad_output * (self - target) / variance
 
 
 def backward_stable(grad_output: Floats, self: Floats, target: Floats) -> Floats:

@@ -86,8 +86,10 @@ def stable_z_loss(
 
 def z_loss_scale(order: int, size: Array, z_loss: float, softcap: float | None) -> Any:
     """Capped logits are rounded before the softmax sees them, and so is the logsumexp: every derivative feels it."""
-    logits = np.clip(size, 1, softcap)
-    return (logits if softcap or not order else 1) + z_loss * logits**2
+    logits = np.maximum(1, np.minimum(size, softcap or np.inf))
+    # A cap below 1 also bends more sharply than the softmax does.
+    bend = max(1, 1 / softcap) if softcap and order == 2 else 1
+    return ((logits if softcap or not order else 1) + z_loss * logits**2) * bend
 
 
 Z_LOSS = Op(

@@ -14,6 +14,7 @@ from oracle.dtypes import DType
 from oracle.expected import Expectations
 from oracle.observation import Reading
 from oracle.probe import VALUE, Kind, Probe
+from tests.zoo.sequences import capped_then_penalised
 from tests.zoo.specimen import with_slope
 
 ONE_BELOW = 199.99999999999997
@@ -106,3 +107,8 @@ def test_a_missing_second_derivative_is_not_taken_for_zero_where_an_option_round
 def test_a_float32_mean_of_a_million_rows_is_not_called_wrong():
     report = oracle.compare("cross_entropy", backend="torch", dtype="float32", values_only=True)
     assert [each.sign for result in report.results for each in result.findings if each.fails] == ["masked"]
+
+
+def test_a_cap_below_one_does_not_tighten_the_bounds():
+    report = oracle.compare("cross_entropy_z_loss", capped_then_penalised, dtype="float32", set={"softcap": 2.0**-7})
+    assert report.passed, report

@@ -339,6 +339,7 @@ def open_interval(grad_out, self, lambd):
 
 
 @correct("binary_cross_entropy_backward")
+@correct("binary_cross_entropy_backward", dtype="float64")
 def floored_variance(grad_output, self, target, weight=None, reduction=1):
     p = widened(self)
     grad = grad_output * (p - target) / (p * (1 - p)).clamp(min=1e-12) * (1 if weight is None else weight)

@@ -18,7 +18,7 @@ class Specimen:
     strict: bool = False
 
     def __str__(self):
-        return f"{self.op}-{self.function.__name__}"
+        return f"{self.op}-{self.function.__name__}-{self.dtype}"
 
 
 FAULTY: list[Specimen] = []
