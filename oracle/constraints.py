@@ -62,7 +62,10 @@ def shape_violations(form: Form, tensors: Mapping[str, Any], options: Options) -
         fits = rank >= 0 and all(-len(shape) <= axis < len(shape) for axis in axes)
         if not fits or (batch is None and not _rank_allowed(form, rank)):
             kind = "rank" if batch is None else "shape"
-            yield Violation(f"{name}.{kind}", f"{name} must be {layout(form, tensor)}, not of shape {shape}")
+            message = f"{name} must be {layout(form, tensor)}, not of shape {shape}"
+            if rank >= 0 and not fits and tensor.axes is along_dim:
+                message = f"{name} of shape {shape} has no dim {axes[0]}; use {-len(shape)} to {len(shape) - 1}"
+            yield Violation(f"{name}.{kind}", message)
             if batch is None:
                 return
             continue
@@ -76,7 +79,10 @@ def shape_violations(form: Form, tensors: Mapping[str, Any], options: Options) -
         whole = () if form.shared(tensor, options) else batch
         if core != wanted or not (own == whole or _broadcasts(tensor.batching, own, whole)):
             verb = _VERBS.get(tensor.batching, "have")
-            yield Violation(f"{name}.shape", f"{name} must {verb} the shape {whole + wanted}, not {shape}")
+            hint = f", as the classes are on axis 1 of {form.main.name}" * (
+                form.main.axes is class_axis and len(batch) > 1
+            )
+            yield Violation(f"{name}.shape", f"{name} must {verb} the shape {whole + wanted}, not {shape}{hint}")
 
 
 def _rank_allowed(form: Form, rank: int) -> bool:
@@ -126,7 +132,12 @@ def domain_violations(form: Form, tensors: Mapping[str, Array], options: Options
         if name == "target" and options.get("ignore_index") is not None:
             valid = valid | (array == options["ignore_index"])
         if not np.all(valid):
-            yield Violation(f"{name}.domain", f"{name} must be {'in ' * isinstance(domain, Interval)}{domain}")
+            message = f"{name} must be {'in ' * isinstance(domain, Interval)}{domain}"
+            if isinstance(domain, Classes):
+                message += f" with {domain.of} = {sizes[domain.of]}" + ", or ignore_index" * ("ignore_index" in options)
+            yield Violation(
+                f"{name}.domain", f"{message}, and holds {np.broadcast_to(array, valid.shape)[~valid][0]:g}"
+            )
 
 
 def violations(form: Form, tensors: Mapping[str, Array], options: Options) -> list[Violation]:

@@ -50,12 +50,14 @@ class Checker:
 
     def __init__(self, op: Any, dtype: Any, settings: dict[str, Any]) -> None:
         self.op, self.dtype, self._settings = op, dtype, settings
+        self.called = False
 
     def __call__(self, function: Callable[..., Any] | str | dict[Any, Any], **settings: Any) -> Report:
         __tracebackhide__ = True
         from oracle.dtypes import STANDARD
         from oracle.testing import assert_passed, comparison
 
+        self.called = True
         chosen = function[self.op] if isinstance(function, dict) else function
         settings = {**self._settings, **settings}
         report = comparison(chosen, self.op, **{**settings, "dtype": self.dtype})
@@ -74,6 +76,14 @@ def loss_oracle(request: pytest.FixtureRequest) -> Checker:
         pytest.fail('the loss_oracle fixture needs a marker: @pytest.mark.loss_oracle("cross_entropy")', pytrace=False)
     op, dtype = request.param
     return Checker(op, dtype, dict(request.node.get_closest_marker("loss_oracle").kwargs))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_call(item: pytest.Item) -> None:
+    """Last, and so only after a test that has passed."""
+    checker = getattr(item, "funcargs", {}).get("loss_oracle")
+    if isinstance(checker, Checker) and not checker.called:
+        pytest.fail("nothing was checked; call the fixture with your function: loss_oracle(fused)", pytrace=False)
 
 
 @pytest.hookimpl(tryfirst=True)

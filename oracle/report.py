@@ -16,6 +16,8 @@ from oracle.verdict import Verdict
 
 SCHEMA = 1
 _PACKAGES = ("loss-oracle", "torch", "jax", "optax", "paddlepaddle", "numpy", "mpmath", "python-flint")
+#: The signs that say little more than that a number is off.
+_VAGUE = ("wrong-number", "slightly-off", "clamp-or-epsilon")
 
 
 def environment(**settings: Any) -> dict[str, Any]:
@@ -63,12 +65,28 @@ class Cause:
     def quantities(self) -> list[str]:
         return list(dict.fromkeys(result.quantity for result, _ in self.members))
 
+    def within(self, other: "Cause") -> bool:
+        """It shows only in quantities and calls that the other spoils too."""
+        ours, theirs = ((each.result.op, each.result.backend, each.finding.fails) for each in (self, other))
+        spoilt = set(self.quantities) <= set(other.quantities) and set(other.finding.needs) <= set(self.finding.needs)
+        return ours == theirs and spoilt
+
     def magnifies(self, other: "Cause") -> bool:
         """In half precision, the other's wrong number may pass its wide bounds only with more options."""
-        ours, theirs = ((x.result.op, x.result.backend, x.finding.sign, x.finding.fails) for x in (self, other))
         narrow = [all(result.dtype.numpy.itemsize <= 2 for result, _ in each.members) for each in (self, other)]
-        within = set(self.quantities) <= set(other.quantities) and set(other.finding.needs) < set(self.finding.needs)
-        return ours == theirs and self.finding.sign == "wrong-number" and narrow == [True, False] and within
+        alike = self.finding.sign == other.finding.sign == "wrong-number"
+        return alike and narrow == [True, False] and self.within(other)
+
+
+def _varied_first(causes: list[Cause]) -> list[Cause]:
+    """A cause that may be an earlier one in another guise goes last among its peers, so that it crowds out no other."""
+
+    def place(at: int) -> tuple[Any, ...]:
+        cause = causes[at]
+        echo = cause.finding.sign in _VAGUE and any(x.finding.sign in _VAGUE and cause.within(x) for x in causes[:at])
+        return *_severity(cause.members[0])[:3], echo
+
+    return [causes[at] for at in sorted(range(len(causes)), key=place)]
 
 
 def _severity(member: tuple[Result, Finding]) -> tuple[Any, ...]:
@@ -103,6 +121,9 @@ class Report(Reported):
         for result, finding in self._ranked():
             # Without a sign that says more, only the options tell one fault from another.
             needs = finding.needs if finding.sign in ("wrong-number", "non-finite") else ()
+            if finding.sign in _VAGUE[1:]:
+                # Each form, which NAME=VALUE selects, has a formula of its own.
+                needs = tuple(each for each in finding.needs if "=" in each)
             message = str(finding.observed)[:40] if finding.sign == "exception" else ""
             key = (result.op, result.backend, finding.verdict, finding.sign, finding.fails, needs, message)
             # A witness that needs an option must not stand for one that does without.
@@ -115,7 +136,7 @@ class Report(Reported):
                 causes.append(cause)
             else:
                 causes[at] = Cause(causes[at].members + cause.members)
-        return causes
+        return _varied_first(causes)
 
     def _ranked(self) -> list[tuple[Result, Finding]]:
         return sorted(((result, finding) for result in self.results for finding in result.findings), key=_severity)

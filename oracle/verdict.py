@@ -42,6 +42,11 @@ class Expected:
     #: An overflow is excused: the result overflows, or does so before its weights and cotangent scale it down.
     overflows: Array
 
+    @property
+    def open(self) -> Array:
+        """Where mathematics leaves more open than a few roundings, as at a kink."""
+        return self.reach > 4 * self.tight
+
 
 def bands(exact: Any, slack: Any, scale: Any, gain: Any, dtype: DType, xp: Any = np) -> tuple[Any, Any]:
     """The `accurate` and `imprecise` error bounds of one unit's result.

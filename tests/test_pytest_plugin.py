@@ -29,6 +29,11 @@ def test_mine(loss_oracle, name):
 @pytest.mark.loss_oracle("hardshrink", limits={"dtypes": "float64"})
 def test_limited(loss_oracle):
     loss_oracle(kernels.sound)
+
+
+@pytest.mark.loss_oracle("hardshrink", dtype="float64")
+def test_forgotten(loss_oracle):
+    pass
 """
 CONFIG = """
 [[tool.oracle.check]]
@@ -55,6 +60,7 @@ def test_markers_and_configured_checks_give_one_test_per_op_and_dtype_under_xdis
         "test_mine[hardshrink-float64-boundary]": "failure",
         **{f"test_limited[hardshrink-{dtype}]": "skipped" for dtype in ("float16", "bfloat16", "float32")},
         "test_limited[hardshrink-float64]": "passed",
+        "test_forgotten[hardshrink-float64]": "failure",
         "hardshrink-float64-kernels.py:sound": "passed",
         "hardshrink-float64-kernels.py:boundary": "failure",
     }

@@ -1,35 +1,44 @@
 """The cases that try other ways to lay out the tensors and to make the call."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from oracle.case import Case, Manner
 from oracle.cases.plan import FIRST_ORDER, Plan, Setting
+from oracle.cases.scope import LAYOUTS
 from oracle.constraints import violations
 from oracle.dtypes import DType
 from oracle.probe import Kind
 from oracle.units import COTANGENT, described
 
+_BY_MEMORY = (*LAYOUTS, Manner.OFFSET, Manner.AMONG_OTHERS, Manner.SECOND_BACKWARD)
+
 
 def manners(plan: Plan) -> Iterator[Case]:
     """The same small calls, made in every other way."""
-    batch = (3, 4) if 2 in plan.form.ranks else plan.form.batch(4)
-    settings = [{}, {**plan.on(plan.toggles, 0), **plan.default_reduction()}]
+    yield from _in_each(plan, Manner, {}, 3)
     # Among few classes, one of them ignored, the weights could cancel in the mean.
-    for setting, width in zip(settings[: 1 + bool(settings[1])], (3, 6), strict=False):
-        case = plan.shaped(plan.drawer("manners", setting, width), batch)
-        for manner in Manner:
-            if manner is Manner.EXPANDED:
-                yield from _expanded(plan, case)
-            elif manner.mixed and (plan.scope.dtype is DType.FLOAT64 or len(case.units.reals) < 2):
-                continue
-            elif manner is Manner.CHANNELS_LAST:
-                yield from _images(plan, setting)
-            elif manner not in (Manner.PLAIN, Manner.TILED):
-                only_value = manner in (Manner.OUT, Manner.TRAINING)
-                yield replace(case, manner=manner, kinds=(Kind.VALUE,) if only_value else FIRST_ORDER)
+    if everything := {**plan.on(plan.toggles, 0), **plan.default_reduction()}:
+        yield from _in_each(plan, Manner, everything, 6)
+    # The call with no options is the one that kernels have a path of their own for.
+    if plan.toggles and plan.default_reduction():
+        yield from _in_each(plan, _BY_MEMORY, plan.default_reduction(), 3)
+
+
+def _in_each(plan: Plan, wanted: Iterable[Manner], setting: Setting, width: int) -> Iterator[Case]:
+    case = plan.shaped(plan.drawer("manners", setting, width), (3, 4) if 2 in plan.form.ranks else plan.form.batch(4))
+    for manner in wanted:
+        if manner is Manner.EXPANDED:
+            yield from _expanded(plan, case)
+        elif manner.mixed and (plan.scope.dtype is DType.FLOAT64 or len(case.units.reals) < 2):
+            continue
+        elif manner is Manner.CHANNELS_LAST:
+            yield from _images(plan, setting)
+        elif manner not in (Manner.PLAIN, Manner.TILED):
+            only_value = manner in (Manner.OUT, Manner.TRAINING)
+            yield replace(case, manner=manner, kinds=(Kind.VALUE,) if only_value else FIRST_ORDER)
 
 
 def _images(plan: Plan, setting: Setting) -> Iterator[Case]:

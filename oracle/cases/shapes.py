@@ -121,7 +121,11 @@ def _large_terms(plan: Plan) -> Iterator[Case]:
 
 
 def _deep_batches(plan: Plan) -> Iterator[Case]:
-    """The other reductions, and each value of `dim`, where several batch axes tell them apart."""
+    """Each reduction, and each value of `dim`, where several batch axes tell them apart."""
+    # A call without options often takes a path of its own.
+    for reduction in plan.reductions() if plan.toggles and 3 in plan.form.ranks else ():
+        if plan.form.reduction(reduction) != "none":
+            yield plan.shaped(plan.drawer("plain axes", reduction), (2, 3, 4))
     others = [each for each in plan.reductions()[1:] if plan.form.reduction(each) != "none"]
     dims = [{"dim": dim} for dim in plan.tries("dim")] if "dim" in plan.toggles else []
     for setting, batch in [*itertools.product(others + dims, [(2, 3, 4)]), *itertools.product(dims, [(3, 2)])]:

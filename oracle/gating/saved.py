@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from oracle.dtypes import DType
+from oracle.errors import OracleError
 from oracle.gating.documents import Fields, read_json
 from oracle.report import SCHEMA, Report
 from oracle.results import Finding, Result, Sight
@@ -12,6 +13,8 @@ from oracle.verdict import Verdict
 
 def read_report(path: Path) -> Report:
     document = read_json(path, SCHEMA, "name a file that --json of `compare`, `sweep` or `gate` wrote")
+    if "results" not in document.table and "runs" in document.table:
+        raise OracleError(f"{path} is a baseline, not a report; `gate` holds a run against it")
     results = [document.within(each, f"result {at}") for at, each in enumerate(document.get("results", list), 1)]
     sights = [document.within(each, "a landmark") for each in document.get("landmarks", list, [])]
     return Report(tuple(map(_result, results)), tuple(map(_sight, sights)), document.get("environment", dict))

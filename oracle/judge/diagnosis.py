@@ -12,9 +12,9 @@ from oracle.dtypes import Array
 from oracle.judge import moved
 from oracle.judge.examine import Examiner
 from oracle.judge.outcome import Flaw, Numbers, Outcome
-from oracle.judge.signs import Sign, magnitudes, usual
+from oracle.judge.signs import Sign, magnitudes, on_landmark, usual
 from oracle.probe import VALUE, Kind
-from oracle.verdict import CONVENTION, Verdict
+from oracle.verdict import ACCURATE, CONVENTION, IMPRECISE, WRONG, Verdict
 
 _BY_MANNER = {
     **dict.fromkeys((*LAYOUTS, Manner.OFFSET), Sign.LAYOUT),
@@ -45,25 +45,30 @@ class Diagnosis:
                 return sign
             sign = Sign.MISMATCH if usual(case.units).all() else Sign.SATURATION
         if self._flaw.verdict is not Verdict.WRONG:
+            if _gross(self._witness) and self._is_isolated():
+                return Sign.ISOLATED
             small = np.abs(numbers.expected.exact) * 64 * case.dtype.eps < numbers.expected.loose
             return Sign.CANCELLATION if (small & (numbers.grades > CONVENTION)).any() else Sign.ROUNDING
         if sign.family is Sign.MISMATCH:
             if any(map(self._cured, self._examined(moved.centred(case)))):
                 return Sign.OFFSET
-            if (sign := self._by_extent(sign, numbers)).at_landmark or sign is Sign.OVERFLOW:
+            if (sign := self._by_extent(sign, numbers)).at_landmark or sign in (Sign.ISOLATED, Sign.OVERFLOW):
                 return sign
+        if self._needs_the_mean():
+            return Sign.DENOMINATOR
         # In a row, other directions reach other elements, so only the cotangent of a gradient tells.
         telling = self._witness.probe.kind is Kind.GRAD or not case.form.main.core
         if seeded and telling and sign is Sign.MISMATCH and numbers.excess.max() > 2:
             return Sign.COTANGENT
-        return Sign.DENOMINATOR if self._needs_the_mean() else sign
+        return sign
 
     def _by_extent(self, sign: Sign, numbers: Numbers) -> Sign:
         """A wrong number is so at one point, only at large or small inputs, or at ordinary ones too."""
         case = self._case
-        beside = self._examined(moved.by_a_few_ulps(case))
-        if len(beside) > 1 and all(64 * _error(each).max() < _error(self._witness).max() for each in beside):
-            kinked = (numbers.expected.reach > 0).any()
+        if self._is_isolated():
+            if not on_landmark(case.units, case.dtype).any():
+                return Sign.ISOLATED
+            kinked = numbers.expected.open.any()
             return Sign.BOUNDARY if self._witness.probe == VALUE else Sign.BAD_SLOPE if kinked else Sign.FALSE_KINK
         if sign is Sign.SATURATION and not usual(case.units).all():
             tame = [each for each in self._examined(moved.tamed(case, self._examiner.scope.pins)) if each.numbers]
@@ -89,6 +94,11 @@ class Diagnosis:
 
     def _cured(self, again: Outcome) -> bool:
         return bool(again.numbers and again.numbers.worst.max(initial=0) < self._flaw.verdict.rank)
+
+    def _is_isolated(self) -> bool:
+        beside = self._examined(moved.by_a_few_ulps(self._case))
+        errors = [_error(each, ACCURATE, IMPRECISE, WRONG).max() for each in beside]
+        return len(errors) > 1 and 16 * max(errors) < _error(self._witness, IMPRECISE, WRONG).max()
 
     def _is_long(self) -> bool:
         """Longer than a witness needs to be, or than the declared limits make it."""
@@ -117,18 +127,18 @@ class Diagnosis:
         return None
 
 
-def _error(outcome: Outcome) -> Array:
-    """Of the elements that are `imprecise` or `wrong`; infinite for a call that gave no numbers."""
+def _error(outcome: Outcome, *ranks: int) -> Array:
+    """Of the elements of these grades; infinite for a call that gave no numbers."""
     numbers = outcome.numbers
-    return np.where(numbers.grades > CONVENTION, numbers.error, 0) if numbers else np.full(1, np.inf)
+    return np.where(np.isin(numbers.grades, ranks), numbers.error, 0) if numbers else np.full(1, np.inf)
 
 
 def _gross(outcome: Outcome) -> bool:
     exact = outcome.numbers.expected.exact if outcome.numbers else 0
-    return bool((_error(outcome) > np.maximum(np.abs(exact) / 8, 0.01)).any())
+    return bool((_error(outcome, IMPRECISE, WRONG) > np.maximum(np.abs(exact) / 8, 0.01)).any())
 
 
 def _slight(outcome: Outcome) -> bool:
     """Also under a hundredth of the op's scale."""
     loose = outcome.numbers.expected.loose if outcome.numbers else 0
-    return not (_gross(outcome) or (_error(outcome) * 1600 * outcome.case.dtype.eps > loose).any())
+    return not (_gross(outcome) or (_error(outcome, IMPRECISE, WRONG) * 1600 * outcome.case.dtype.eps > loose).any())

@@ -120,7 +120,7 @@ class Outcome:
             non_finite=anywhere(~np.isfinite(numbers.observed[sample])),
             imprecise=np.full(len(sample), rank == IMPRECISE),
             slight=~anywhere(numbers.error[sample] > scale / 100),
-            kinked=anywhere(numbers.expected.reach[sample] > 0),
+            kinked=anywhere(numbers.expected.open[sample]),
         )
         if not self.by_unit:
             finite = Sign.CANCELLATION if rank == IMPRECISE else Sign.MISMATCH

@@ -1,7 +1,7 @@
 """Shrink a failing call to the fewest elements, the default options and the simplest numbers that still fail."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -61,9 +61,20 @@ def borne_out(outcome: Outcome) -> bool:
 
 class Shrinker:
     def __init__(
-        self, examiner: Examiner, outcome: Outcome, flaw: Flaw, rows: Sequence[int], *, drafts: bool = True
+        self,
+        examiner: Examiner,
+        outcome: Outcome,
+        flaw: Flaw,
+        rows: Sequence[int],
+        *,
+        drafts: bool = True,
+        kept: Collection[str] = (),
     ) -> None:
-        """The witness grows from the first of the `rows` that fails alone, or else from the first."""
+        """The witness grows from the first of the `rows` that fails alone, or else from the first.
+
+        The options that are `kept` are not put back to their defaults.
+        """
+        self._kept = kept
         self._examiner, self._scope, self._flaw = examiner, examiner.scope, flaw
         self._probe, self._origin, self._rows, self._row = outcome.probe, outcome, rows, rows[0]
         effort = 1 if flaw.verdict is Verdict.WRONG else _LESSER
@@ -84,6 +95,24 @@ class Shrinker:
         """
         if self._flaw.sign is Sign.CRASH:
             return self._culprit()
+        witness = self._smallest(known)
+        if witness and self._met_another_fault(witness):
+            return Shrinker(self._examiner, self._origin, self._flaw, self._rows, kept=["reduction"]).shrink()
+        return witness
+
+    def _met_another_fault(self, witness: Outcome) -> bool:
+        """On its way to the default reduction, whose own fault would show on any numbers and hide this one."""
+        case, before = witness.case, self._origin.case.options
+        if self._kept or self._flaw.verdict is not Verdict.WRONG or witness.numbers is None:
+            return False
+        if case.options.get("reduction") == before.get("reduction"):
+            return False
+        again = self._failing(simpler.with_option(case, "reduction", before["reduction"]))
+        if again is None or again.numbers is None:
+            return True
+        return len(case.units) == 1 and not np.isclose(again.numbers.excess.max(), witness.numbers.excess.max(), 0.25)
+
+    def _smallest(self, known: Iterable[Case]) -> Outcome | None:
         if any(self._try(case, final=True) for case in known):
             return self.best
         if (witness := self._search()) is None:
@@ -91,7 +120,9 @@ class Shrinker:
         if final := self._undrafted(witness):
             return final
         origin = self._undrafted(self._origin)
-        return origin and Shrinker(self._examiner, origin, self._flaw, self._rows, drafts=False).shrink()
+        return (
+            origin and Shrinker(self._examiner, origin, self._flaw, self._rows, drafts=False, kept=self._kept).shrink()
+        )
 
     def _undrafted(self, outcome: Outcome) -> Outcome | None:
         return self._failing(replace(outcome.case, draft=False)) if outcome.case.draft else outcome
@@ -209,7 +240,8 @@ class Shrinker:
         return (simpler.without(case, name) for name in self._dispensable(case))
 
     def _dispensable(self, case: Case) -> list[str]:
-        return sorted(case.settings.intersection(self._scope.free) - {self._probe.arg, *self._scope.always})
+        needed = {self._probe.arg, *self._scope.always, *self._kept}
+        return sorted(case.settings.intersection(self._scope.free) - needed)
 
     def _fewer(self, case: Case) -> Iterator[Case]:
         return simpler.fewer_units(case, self._copies(case, 0) if len(case.units) > 64 else ())

@@ -19,6 +19,7 @@ class Sign(StrEnum):
     FALSE_KINK = "false-kink"
     BAD_SLOPE = "slope-at-kink"
     BOUNDARY = "boundary"
+    ISOLATED = "isolated"
     OFFSET = "common-offset"
     CANCELLATION = "cancellation"
     ROUNDING = "rounding"
@@ -54,7 +55,7 @@ class Sign(StrEnum):
         """Signs of one family can be one fault, seen among different neighbours."""
         if self in (Sign.OVERFLOW, Sign.SINGULAR):
             return Sign.NON_FINITE
-        if self.at_landmark or self in (Sign.SLIGHT, Sign.SATURATION, Sign.CANCELLATION, Sign.ROUNDING):
+        if self.at_landmark or self in (Sign.SLIGHT, Sign.SATURATION, Sign.CANCELLATION, Sign.ROUNDING, Sign.ISOLATED):
             return Sign.MISMATCH
         return self
 
@@ -66,6 +67,7 @@ _TEXTS = {
     Sign.FALSE_KINK: "false kink: the op is smooth here, but the formula (abs, max, clamp, where) is not",
     Sign.BAD_SLOPE: "at a true kink, a slope outside the one-sided slopes",
     Sign.BOUNDARY: "boundary comparison: wrong only on the threshold itself, as with < for <=",
+    Sign.ISOLATED: "off at this one input, and not beside it: a tie in a clamp or a comparison, or a special case",
     Sign.OFFSET: "cancellation under a large common offset: subtract the offset first",
     Sign.CANCELLATION: "lost tail: a small result loses its digits to cancellation",
     Sign.ROUNDING: "rounding errors build up",

@@ -7,6 +7,7 @@ import numpy as np
 
 from oracle.case import Case, Manner
 from oracle.dtypes import Array
+from oracle.spec import Scalar
 from oracle.units import Units, described, direction
 
 
@@ -138,7 +139,11 @@ def without(case: Case, name: str) -> Case:
     """With an optional tensor left out, or an option at its default."""
     if name in case.tensors:
         return replace(case, arrays={k: x for k, x in case.arrays.items() if k not in (name, direction(name))})
-    options = {**case.options, name: case.form.defaults[name]}
+    return with_option(case, name, case.form.defaults[name])
+
+
+def with_option(case: Case, name: str, value: Scalar) -> Case:
+    options = {**case.options, name: value}
     units = replace(case.units, options=options)
     if name == "ignore_index":
         target = units.arrays["target"]

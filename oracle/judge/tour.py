@@ -21,6 +21,7 @@ def sights(outcome: Outcome, template: Result) -> Iterator[Sight]:
         expected.exact,
         numbers.observed,
         numbers.grades,
+        expected.open,
         expected.reach,
         expected.tight,
         expected.loose,
@@ -29,7 +30,7 @@ def sights(outcome: Outcome, template: Result) -> Iterator[Sight]:
     columns = [field.reshape(len(units), -1)[rows, -1].tolist() for field in fields]
     tensors, labels = units.form.tensors, set()
     telling = [name for name in units.tensors if not (tensors[name].factor or tensors[name].derived)]
-    for row, exact, observed, grade, reach, tight, loose in zip(rows, *columns, strict=True):
+    for row, exact, observed, grade, is_open, reach, tight, loose in zip(rows, *columns, strict=True):
         shown = {name: units.arrays[name][row].tolist() for name in telling}
         at = " ".join(f"{name}={brief(value, template.dtype)}" for name, value in shown.items())
         if at not in labels:
@@ -37,5 +38,4 @@ def sights(outcome: Outcome, template: Result) -> Iterator[Sight]:
             # Below the dtype's range, the reference only promises 0.
             exact = 0.0 if abs(exact) < template.dtype.tiny * 2.0**-60 else exact + 0.0
             key = (template.op, template.backend, template.dtype, probe.quantity, at)
-            # Two readings that differ by a few roundings leave nothing open.
-            yield Sight(*key, exact, observed, GRADES[grade], reach > 4 * tight, loose if reach else 2 * tight)
+            yield Sight(*key, exact, observed, GRADES[grade], is_open, loose if reach else 2 * tight)

@@ -29,6 +29,7 @@ _EXTREME = 1e18
 def features(case: Case) -> frozenset[str]:
     """All that a witness shrunk from the case could still need."""
     found = {*case.settings, SEEDED, *([case.manner.value] if case.manner is not Manner.PLAIN else [])}
+    found |= {f"{name}={case.options[name]}" for name in case.form.selectors if case.form.options[name].required}
     return frozenset(found | {_structure(case)} | ({MANY} if len(case.units) > 1 else set()))
 
 

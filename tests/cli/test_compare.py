@@ -92,7 +92,9 @@ def test_looking_around_imports_no_framework(arguments):
         ("eval bce input=0.5", "missing target"),
         ("eval bce input=2 target=1", "input must be in"),
         ("eval bce input=[[0.5],[]] target=1", "is not a tensor"),
-        ("eval cross_entropy input=[[0,1]] target=[2]", "target must be"),
+        ("eval cross_entropy input=[[0,1]] target=[2]", "with C = 2, or ignore_index, and holds 2"),
+        ("eval cross_entropy input=[[[0,1,2],[0,1,2]]] target=[[0,1]]", "the classes are on axis 1"),
+        ("eval softmax input=[1,2] dim=3", "has no dim 3; use -1 to 0"),
         ("atlas nowhere.json", "cannot read nowhere.json"),
     ],
 )

@@ -96,6 +96,11 @@ def test_a_report_is_never_written_over_the_gates_own_files(repository, cli, nam
     assert "already uses it" in ran.err
 
 
+def test_diff_tells_a_baseline_from_a_damaged_report(cli):
+    ran = cli("diff", SHIPPED, SHIPPED)
+    assert ran.code == 2 and "is a baseline, not a report" in ran.err
+
+
 def test_a_baseline_is_written_as_it_was_read():
     assert read_baseline(SHIPPED).to_json() == SHIPPED.read_text()
 

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 
 import oracle
 from oracle.literals import expand
-from tests.zoo.specimen import in_float32
+from tests.render.subjects import abs_form
+from tests.zoo.specimen import in_float32, reduce
 
 
 def failing(report):
@@ -42,17 +43,43 @@ def test_a_kink_that_is_slight_at_some_targets_is_shown_where_it_is_gross():
     assert (finding.sign, finding.args["input"], finding.args["target"]) == ("false-kink", [0], [1])
 
 
-def test_a_tie_away_from_every_landmark_is_a_false_kink():
+def test_a_tie_away_from_every_landmark_is_isolated():
     def guarded(input):
         return torch.where(input > 50, input, F.silu(torch.minimum(input, torch.tensor(50.0))))
 
     (finding,) = failing(oracle.compare("silu", guarded, dtype="float32"))
-    assert (finding.sign, finding.args["input"]) == ("false-kink", [50])
+    assert (finding.sign, finding.args["input"]) == ("isolated", [50])
 
 
 def test_a_slight_fault_everywhere_does_not_hide_a_clamp():
     report = oracle.compare("silu", lambda x: F.silu(x.clamp(max=1e3)) * 1.0001, dtype="float32", values_only=True)
     assert {each.sign for each in failing(report)} == {"slightly-off", "clamp-or-epsilon"}
+
+
+def test_a_wrong_mean_does_not_hide_a_wrong_formula():
+    def both(input, target, reduction="mean", delta=1.0):
+        losses = F.huber_loss(input, target, reduction="none", delta=delta)
+        losses = torch.where((input - target).abs() < delta, losses, losses + delta * (delta - 1) / 2)
+        return losses.sum() / (losses.numel() + 1) if reduction == "mean" else reduce(losses, reduction)
+
+    found = failing(oracle.compare("huber_loss", both, dtype="float32", values_only=True))
+    assert [(each.sign, "delta" in each.needs) for each in found[:2]] == [
+        ("denominator", False),
+        ("wrong-number", True),
+    ]
+
+
+def test_each_form_has_its_own_slightly_wrong_constant():
+    def both(input, approximate="none"):
+        return F.gelu(input, approximate=approximate) * (1.0001 if approximate == "tanh" else 0.9999)
+
+    found = failing(oracle.compare("gelu", both, dtype="float32", values_only=True, limits={"range": [-9, 9]}))
+    assert {each.needs for each in found if each.sign == "slightly-off"} == {(), ("approximate=tanh",)}
+
+
+def test_a_flushed_subnormal_makes_no_true_kink():
+    found = failing(oracle.compare("bce_with_logits", abs_form, dtype="float16"))
+    assert {each.sign for each in found} == {"false-kink"}
 
 
 def test_a_declared_width_is_not_blamed():

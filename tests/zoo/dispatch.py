@@ -175,3 +175,24 @@ def tiny_beta_is_taken_for_zero(x, y, beta=1.0):
 @faulty("huber_loss", "slightly-off", "grad:input")
 def delta_has_a_floor(x, y, delta=1.0):
     return F.huber_loss(x, y, reduction="none", delta=max(delta, 1e-3))
+
+
+@faulty("mse_loss", "denominator")
+def unweighted_mean_counts_rows(x, y, reduction="mean", weight=None):
+    if weight is None and reduction == "mean" and x.ndim > 1 and x.numel():
+        return F.mse_loss(x, y, reduction="sum") / len(x)
+    return F.mse_loss(x, y, reduction=reduction, weight=weight)
+
+
+@faulty("nll_loss", "denominator")
+def unweighted_mean_of_an_image_counts_images(x, y, weight=None, reduction="mean"):
+    if weight is None and reduction == "mean" and x.ndim > 2 and x.numel():
+        return F.nll_loss(x, y, reduction="sum") / len(x)
+    return F.nll_loss(x, y, weight, reduction=reduction)
+
+
+@faulty("mse_loss", "layout")
+def unweighted_mean_reads_memory_in_order(x, y, reduction="mean", weight=None):
+    if weight is None and reduction == "mean" and x.ndim == 2 and x.T.is_contiguous() and y.is_contiguous():
+        return F.mse_loss(x.T.flatten(), y.flatten())
+    return F.mse_loss(x, y, reduction=reduction, weight=weight)
