@@ -43,7 +43,8 @@ def _poisoned() -> Iterator[None]:
 
 def to_torch(array: np.ndarray) -> torch.Tensor:
     """Bit for bit, also in the dtypes that NumPy has only through ml_dtypes."""
-    if array.dtype.name in ("float16", "float32", "float64", "int64"):
+    # By its code, as a dtype's name takes longer to get than the conversion.
+    if array.dtype.char in "efdlq":
         return torch.from_numpy(array)
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
 

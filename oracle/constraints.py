@@ -79,9 +79,8 @@ def shape_violations(form: Form, tensors: Mapping[str, Any], options: Options) -
         whole = () if form.shared(tensor, options) else batch
         if core != wanted or not (own == whole or _broadcasts(tensor.batching, own, whole)):
             verb = _VERBS.get(tensor.batching, "have")
-            hint = f", as the classes are on axis 1 of {form.main.name}" * (
-                form.main.axes is class_axis and len(batch) > 1
-            )
+            misplaced = form.main.axes is class_axis and len(batch) > 1
+            hint = f", as the classes are on axis 1 of {form.main.name}" if misplaced else ""
             yield Violation(f"{name}.shape", f"{name} must {verb} the shape {whole + wanted}, not {shape}{hint}")
 
 
@@ -135,9 +134,8 @@ def domain_violations(form: Form, tensors: Mapping[str, Array], options: Options
             message = f"{name} must be {'in ' * isinstance(domain, Interval)}{domain}"
             if isinstance(domain, Classes):
                 message += f" with {domain.of} = {sizes[domain.of]}" + ", or ignore_index" * ("ignore_index" in options)
-            yield Violation(
-                f"{name}.domain", f"{message}, and holds {np.broadcast_to(array, valid.shape)[~valid][0]:g}"
-            )
+            stray = np.broadcast_to(array, valid.shape)[~valid][0]
+            yield Violation(f"{name}.domain", f"{message}, and holds {stray.item()}")
 
 
 def violations(form: Form, tensors: Mapping[str, Array], options: Options) -> list[Violation]:

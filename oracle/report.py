@@ -9,6 +9,7 @@ from functools import cached_property
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
+from oracle.case import Manner
 from oracle.display import Reported
 from oracle.literals import strict
 from oracle.results import Finding, Result, Sight
@@ -89,6 +90,11 @@ def _varied_first(causes: list[Cause]) -> list[Cause]:
     return [causes[at] for at in sorted(range(len(causes)), key=place)]
 
 
+def _form(finding: Finding) -> tuple[str, ...]:
+    """The needs that select a form of the op, such as approximate=tanh."""
+    return tuple(each for each in finding.needs if "=" in each and each not in set(Manner))
+
+
 def _severity(member: tuple[Result, Finding]) -> tuple[Any, ...]:
     """Failing first; then ordinary magnitudes, low orders and plain calls; float32 as the best-known dtype."""
     result, finding = member
@@ -97,7 +103,7 @@ def _severity(member: tuple[Result, Finding]) -> tuple[Any, ...]:
         not finding.fails,
         -finding.verdict.rank,
         finding.extreme,
-        len(finding.needs),
+        len(finding.needs) - len(_form(finding)),
         order,
         result.dtype != "float32",
     )
@@ -122,8 +128,8 @@ class Report(Reported):
             # Without a sign that says more, only the options tell one fault from another.
             needs = finding.needs if finding.sign in ("wrong-number", "non-finite") else ()
             if finding.sign in _VAGUE[1:]:
-                # Each form, which NAME=VALUE selects, has a formula of its own.
-                needs = tuple(each for each in finding.needs if "=" in each)
+                # Each form has a formula of its own.
+                needs = _form(finding)
             message = str(finding.observed)[:40] if finding.sign == "exception" else ""
             key = (result.op, result.backend, finding.verdict, finding.sign, finding.fails, needs, message)
             # A witness that needs an option must not stand for one that does without.

@@ -179,8 +179,8 @@ class Ledger:
             points = len(self._distinct(outcome.case)[0])
             pervasive = flaw.sign is Sign.MISMATCH and 32 < points < 2 * len(rows)
             account.causes.append(cause := _Cause(flaw, finding, outcome.case.form.label, pervasive))
-        elif cause.flaw.sign != finding.sign == flaw.sign:
-            # A witness that bears the cause's own sign shows it more plainly than one that had to be diagnosed.
+        elif flaw.sign.at_landmark and not cause.flaw.sign.at_landmark:
+            # A kink that was plain to see makes a better witness than one so slight that it had to be diagnosed.
             cause.kin.add(cause.flaw)
             cause.flaw, cause.finding = flaw, finding
         cause.kin |= {flaw} if not flaw.sign.at_landmark else set()

@@ -65,7 +65,7 @@ def tamed(case: Case, pinned: Collection[str]) -> Iterator[Case]:
             size = np.where(size == np.abs(natural), size, size * _ramp(array[:1]))
             origin = arrays.get(tensor.less or "", units.arrays.get(tensor.less or "", 0))
             tame = case.dtype.round(origin + np.where(natural == 0, side, np.sign(natural)) * size)
-            inside = domain.contains(tame) & (tame != domain.high)
+            inside = domain.contains(tame) & (domain.high - tame >= 1 / 16)
             kept = np.isin(array, domain.hard) | ~np.isfinite(array)
             arrays[tensor.name] = np.where(kept, array, np.where(inside, tame, anchors(domain)[-1]))
         yield case.with_units(units.updated(arrays), case.batch)

@@ -82,6 +82,11 @@ def test_a_flushed_subnormal_makes_no_true_kink():
     assert {each.sign for each in found} == {"false-kink"}
 
 
+def test_a_floor_just_under_the_end_of_the_domain_is_a_clamp():
+    report = oracle.compare("bce", backend="torch", dtype="float64")
+    assert {each.sign for each in report.result("grad:input").findings if each.fails} == {"clamp-or-epsilon"}
+
+
 def test_a_declared_width_is_not_blamed():
     def doubled(input, target):
         return 2 * F.cross_entropy(input, target, reduction="none")
