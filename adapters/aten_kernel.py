@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from oracle import guard
 from oracle.adapters.callee import defined, signature_of
+from oracle.adapters.loading import Loaded, file_preamble, load
 from oracle.adapters.shapes import named
 from oracle.adapters.user import Implementation
-from oracle.declared import declared_on
 from oracle.errors import OracleError
-from oracle.loading import Loaded, file_preamble, load
-from oracle.observation import Adapter, Failure
-from oracle.spec import REDUCTION_CODES, Form, Op
+from oracle.spec import guard
+from oracle.spec.limits import declared_on
+from oracle.spec.observation import Adapter, Failure
+from oracle.spec.op import REDUCTION_CODES, Op, Overload
 
 _SUFFIX = "_kernel_impl"
 
@@ -22,27 +22,27 @@ _SUFFIX = "_kernel_impl"
 @dataclass(frozen=True)
 class AtenKernel(Implementation):
     operator: str = ""
-    overload: str = "default"
+    aten_overload: str = "default"
 
     requires = ("torch", "pip install torch")
 
-    def adapter(self, op: Op, form: Form, device: str | None) -> Adapter | None:
+    def adapter(self, op: Op, overload: Overload, device: str | None) -> Adapter | None:
         self.check_installed()
         import torch
 
         kernel = self._kernel()
         packet = getattr(torch.ops.aten, self.operator, None)
-        if not hasattr(packet, self.overload):
+        if not hasattr(packet, self.aten_overload):
             # ATen has no such operator, so the function can only be meant as torch.nn.functional's.
-            return self.adapter_of(kernel, op, form, device)
-        operator = getattr(packet, self.overload)
-        text = _bridge(form, operator._schema, signature_of(kernel.value))
+            return self.adapter_of(kernel, op, overload, device)
+        operator = getattr(packet, self.aten_overload)
+        text = _bridge(overload, operator._schema, signature_of(kernel.value))
         if text is None:
             return None
         function: Any = defined(text, "as_aten")(_on_valid_calls(kernel.value, operator))
         function.oracle_limits = declared_on(kernel.value)
         loaded = Loaded(function, f"as_aten({kernel.expression})", f"{kernel.preamble}\n\n{text}")
-        return self.adapter_of(loaded, op, form, device)
+        return self.adapter_of(loaded, op, overload, device)
 
     def _kernel(self) -> Loaded:
         """A file that does not load is a fault of its kernel, and does not stop the folder's other checks."""
@@ -90,37 +90,37 @@ def _on_valid_calls(kernel: Any, operator: Any) -> Any:
     return call
 
 
-def _as_typed(name: str, aten_type: str, form: Form) -> str:
-    if name == "reduction" and aten_type == "int" and isinstance(form.defaults[name], str):
+def _as_typed(name: str, aten_type: str, overload: Overload) -> str:
+    if name == "reduction" and aten_type == "int" and isinstance(overload.defaults[name], str):
         return f"{REDUCTION_CODES}.index(reduction)"
     if aten_type == "List[int]":
-        return f"{name}.tolist()" if name in form.tensors else f"[{name}]"
+        return f"{name}.tolist()" if name in overload.tensors else f"[{name}]"
     return name
 
 
-def _bridge(form: Form, schema: Any, signature: inspect.Signature | None) -> str | None:
+def _bridge(overload: Overload, schema: Any, signature: inspect.Signature | None) -> str | None:
     """The source of a function with the op's parameters that makes ATen's call. None if the two do not fit."""
     arguments = _as_far_as_taken(schema.arguments, signature)
-    names = [each.name for each in form.parameters]
-    spare = iter(name for name in form.required if name not in {each.name for each in arguments})
+    names = [each.name for each in overload.parameters]
+    spare = iter(name for name in overload.required if name not in {each.name for each in arguments})
     used, parts = [], []
     for each in arguments:
         ours = each.name if each.name in names else next(spare, None) if str(each.type) == "Tensor" else None
         if ours is not None:
             used.append(ours)
-            value = _as_typed(ours, str(each.type), form)
+            value = _as_typed(ours, str(each.type), overload)
         elif str(each.real_type) == "ScalarType":
-            value = f"{form.main.name}.dtype"
+            value = f"{overload.main.name}.dtype"
         elif each.has_default_value() or str(each.type) == "bool":
             value = repr(each.default_value if each.has_default_value() else False)
         else:
             return None
         parts.append(f"{each.name}={value}" if each.kwarg_only else value)
-    if not set(form.required) <= set(used):
+    if not set(overload.required) <= set(used):
         return None
     # Without defaults for options, so that each is always passed; ATen's defaults are not always the op's.
-    optional = [f"{name}=None" if name in form.tensors else name for name in form.optional if name in used]
-    parameters = ", ".join([*form.required, *["*"] * bool(optional), *optional])
+    optional = [f"{name}=None" if name in overload.tensors else name for name in overload.optional if name in used]
+    parameters = ", ".join([*overload.required, *["*"] * bool(optional), *optional])
     first = "[0]" * (len(schema.returns) > 1)
     return f"def as_aten(kernel):\n    return lambda {parameters}: kernel({', '.join(parts)}){first}"
 

@@ -11,8 +11,8 @@ from oracle.adapters import torch_bindings
 from oracle.adapters.base import FrameworkAdapter
 from oracle.adapters.binding import Binding
 from oracle.errors import OracleError
-from oracle.observation import Adapter, Offer
-from oracle.spec import Form, Op
+from oracle.spec.observation import Adapter, Offer
+from oracle.spec.op import Op, Overload
 
 
 class Backend(ABC):
@@ -25,8 +25,8 @@ class Backend(ABC):
         """Without importing its framework."""
 
     @abstractmethod
-    def adapter(self, op: Op, form: Form, device: str | None) -> Adapter | None:
-        """None if it lacks the form. `device` is "cpu" or "cuda", or None if the user named none."""
+    def adapter(self, op: Op, overload: Overload, device: str | None) -> Adapter | None:
+        """None if it lacks the overload. `device` is "cpu" or "cuda", or None if the user named none."""
 
     def check_installed(self) -> None:
         if self.requires and importlib.util.find_spec(self.requires[0]) is None:
@@ -50,16 +50,16 @@ class TorchBackend(Backend):
     def offers(self, op: Op) -> bool:
         return torch_bindings.offers(op)
 
-    def adapter(self, op: Op, form: Form, device: str | None) -> Adapter | None:
-        if (callee := torch_bindings.callee(op, form)) is None:
+    def adapter(self, op: Op, overload: Overload, device: str | None) -> Adapter | None:
+        if (callee := torch_bindings.callee(op, overload)) is None:
             return None
-        variants = torch_bindings.variants(op, form)
+        variants = torch_bindings.variants(op, overload)
         return adapter_class(self.runner)(callee, Offer(callee.accepts), device or "cpu", variants)
 
 
 @dataclass(frozen=True)
 class BoundBackend(Backend):
-    """A library whose functions are listed in a table, by an op's name or by "name:label" for one of its forms."""
+    """A library whose functions are listed in a table, by an op's name or by "name:label" for one of its overloads."""
 
     name: str
     runner: str
@@ -68,14 +68,14 @@ class BoundBackend(Backend):
     requires: tuple[str, str] | None = None
 
     def offers(self, op: Op) -> bool:
-        return any(self._binding(op, form) for form in op.forms)
+        return any(self._binding(op, overload) for overload in op.overloads)
 
-    def _binding(self, op: Op, form: Form) -> Binding | None:
-        return self.bindings.get(f"{op.name}:{form.label}") or self.bindings.get(op.name)
+    def _binding(self, op: Op, overload: Overload) -> Binding | None:
+        return self.bindings.get(f"{op.name}:{overload.label}") or self.bindings.get(op.name)
 
-    def adapter(self, op: Op, form: Form, device: str | None) -> Adapter | None:
-        if (binding := self._binding(op, form)) is None:
+    def adapter(self, op: Op, overload: Overload, device: str | None) -> Adapter | None:
+        if (binding := self._binding(op, overload)) is None:
             return None
         runner = adapter_class(self.runner)
-        callee = binding.callee(form, self.imports)
+        callee = binding.callee(overload, self.imports)
         return runner(callee, Offer(callee.accepts, pins=binding.pins), device or runner.default_device())

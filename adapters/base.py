@@ -6,25 +6,25 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from oracle import guard
 from oracle.adapters.callee import Callee
-from oracle.case import Case, Manner
-from oracle.literals import compact, source
-from oracle.observation import Adapter, Failure, Offer, Reading
-from oracle.probe import VALUE, Probe
-from oracle.units import COTANGENT, direction
+from oracle.spec import guard
+from oracle.spec.case import Case, Variant
+from oracle.spec.literals import compact, source
+from oracle.spec.observation import Adapter, Failure, Offer, Reading
+from oracle.spec.quantity import VALUE, Quantity
+from oracle.spec.units import COTANGENT, direction
 
 
 class FrameworkAdapter(Adapter):
     """Runs a `Callee` on one framework's arrays and autodiff."""
 
-    manners: ClassVar[frozenset[Manner]]
+    variants: ClassVar[frozenset[Variant]]
 
     def __init__(
-        self, callee: Callee, offer: Offer, device: str, variants: Mapping[Manner, Callee] | None = None
+        self, callee: Callee, offer: Offer, device: str, variants: Mapping[Variant, Callee] | None = None
     ) -> None:
-        """`variants` holds the callees of the manners that have one of their own."""
-        self.callee, self.offer, self.device, self.variants = callee, offer, device, variants or {}
+        """`variants` holds the callees of the variants that have one of their own."""
+        self.callee, self.offer, self.device, self.variant_callees = callee, offer, device, variants or {}
         self.runs_on = device
 
     @classmethod
@@ -38,13 +38,13 @@ class FrameworkAdapter(Adapter):
             return guard.observe(self, case, [VALUE], fatal=True).results[VALUE]
 
     def callee_for(self, case: Case) -> Callee:
-        return self.variants.get(case.manner, self.callee)
+        return self.variant_callees.get(case.variant, self.callee)
 
     def supports(self, case: Case) -> bool:
         callee = self.callee_for(case)
-        if case.manner not in self.manners or (case.manner is Manner.MODULE and callee is self.callee):
+        if case.variant not in self.variants or (case.variant is Variant.MODULE and callee is self.callee):
             return False
-        extra = {Manner.OUT: "out", Manner.INPLACE: "inplace"}.get(case.manner)
+        extra = {Variant.OUT: "out", Variant.INPLACE: "inplace"}.get(case.variant)
         return (extra is None or extra in callee.extras) and case.settings <= callee.accepts | set(self.offer.pins)
 
 
@@ -56,13 +56,13 @@ def attempt(compute: Callable[[], Reading | Failure]) -> Reading | Failure:
         return Failure.of(error)
 
 
-def variables(case: Case, probe: Probe) -> dict[str, str]:
-    """The snippet's name for each array that the probe uses."""
+def variables(case: Case, quantity: Quantity) -> dict[str, str]:
+    """The snippet's name for each array that the quantity uses."""
     names = {name: name for name in case.tensors}
-    if not probe.like_output:
+    if not quantity.like_output:
         names[COTANGENT] = "cotangent"
-    if probe.direction:
-        names[direction(probe.direction)] = "direction"
+    if quantity.direction:
+        names[direction(quantity.direction)] = "direction"
     return names
 
 

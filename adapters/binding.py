@@ -4,7 +4,7 @@ import ast
 from dataclasses import dataclass, field
 
 from oracle.adapters.callee import Callee, callee_of, defined, signature_of
-from oracle.spec import Form, Options
+from oracle.spec.op import Options, Overload
 
 
 @dataclass(frozen=True)
@@ -15,29 +15,29 @@ class Binding:
     #: The values at which the op means the same as the library's function.
     pins: Options = field(default_factory=dict)
 
-    def callee(self, form: Form, imports: str) -> Callee:
+    def callee(self, overload: Overload, imports: str) -> Callee:
         """A function that lacks `reduction` gets a plain mean or sum around it, unless that option is pinned."""
         used = {node.id for node in ast.walk(ast.parse(self.expression)) if isinstance(node, ast.Name)}
-        # A binding is for one form, so it has whichever option chooses that form.
-        used |= set(form.selectors)
+        # A binding is for one overload, so it has whichever option chooses that overload.
+        used |= set(overload.selectors)
         body = [f"return {self.expression}"]
-        if "reduction" in form.options and "reduction" not in used and "reduction" not in self.pins:
+        if "reduction" in overload.options and "reduction" not in used and "reduction" not in self.pins:
             used.add("reduction")
             means = {"mean": "losses.mean()", "batchmean": "losses.sum() / (losses.shape or (1,))[0]"}
             choices = "".join(
                 f'{x} if reduction == "{name}" else '
                 for name, x in means.items()
-                if name in form.options["reduction"].values
+                if name in overload.options["reduction"].values
             )
             body = [
                 f"losses = {self.expression}",
                 f'return losses if reduction == "none" else {choices}losses.sum()',
             ]
         parameters = [
-            *form.required,
-            *(f"{name}={form.defaults.get(name)!r}" for name in form.optional if name in used),
+            *overload.required,
+            *(f"{name}={overload.defaults.get(name)!r}" for name in overload.optional if name in used),
         ]
         header = f"def function({', '.join(parameters)}):"
         preamble = "\n    ".join([f"{imports}\n\n{header}", *body])
         function = defined(preamble, "function")
-        return callee_of(form, function, "function", preamble, signature=signature_of(function))
+        return callee_of(overload, function, "function", preamble, signature=signature_of(function))

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from oracle.case import Case
 from oracle.errors import OracleError
-from oracle.literals import source
-from oracle.spec import Form
+from oracle.spec.case import Case
+from oracle.spec.literals import source
+from oracle.spec.op import Overload
 
 T = TypeVar("T")
 
@@ -72,8 +72,8 @@ class Callee:
         passed = [name for name in self.keywords if name in case.settings | self.explicit or name in tensors]
         keywords = {self.keywords[name]: values[name] if name in values else literal(None) for name in passed}
         keywords |= {name: literal(value) for name, value in self.constants.items() if name not in self.positional}
-        if "axis" in self.extras and case.form.main.axes and len(case.form.main.core) == 1:
-            (axis,) = case.form.main.core_axes(case.arrays[case.form.main.name].ndim, case.options)
+        if "axis" in self.extras and case.overload.main.axes and len(case.overload.main.core) == 1:
+            (axis,) = case.overload.main.core_axes(case.arrays[case.overload.main.name].ndim, case.options)
             keywords.setdefault("axis", literal(axis))
         return [values[name] if name in values else literal(None) for name in self.positional], keywords
 
@@ -99,7 +99,7 @@ class Callee:
 
 
 def callee_of(
-    form: Form,
+    overload: Overload,
     function: Callable[..., Any],
     expression: str,
     preamble: str,
@@ -119,7 +119,7 @@ def callee_of(
     parameters = list(signature.parameters.values()) if signature else []
     named = {each.name: each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
     takes_any = signature is None or any(each.kind is each.VAR_KEYWORD for each in parameters)
-    names = [each.name for each in form.parameters]
+    names = [each.name for each in overload.parameters]
     if missing := [
         theirs for ours, theirs in rename.items() if ours in names and theirs not in named and not takes_any
     ]:
@@ -130,32 +130,34 @@ def callee_of(
             if theirs := next((x for x in spellings(ours) if x in named and x not in matched.values()), None):
                 matched[ours] = theirs
     slots = [name for name, each in named.items() if each.kind is not each.KEYWORD_ONLY]
-    unplaced = [name for name in form.required if name not in matched]
+    unplaced = [name for name in overload.required if name not in matched]
     if len(unplaced) > len(set(slots) - set(matched.values())):
         # In triplet(a, p, n), p is the positive and not the norm's order.
-        data = {name for name in slots[: len(form.required)] if named[name].default is inspect.Parameter.empty}
-        matched = {ours: theirs for ours, theirs in matched.items() if ours in form.required or theirs not in data}
+        data = {name for name in slots[: len(overload.required)] if named[name].default is inspect.Parameter.empty}
+        matched = {ours: theirs for ours, theirs in matched.items() if ours in overload.required or theirs not in data}
     spare = [name for name in slots if name not in matched.values()]
     matched |= dict(zip(unplaced, spare, strict=False))
     # Further parameters without defaults can only be meant as the op's next ones, as in ATen's signatures.
     needed = [name for name in spare[len(unplaced) :] if named[name].default is inspect.Parameter.empty]
-    if by_position or form.backward or len(form.optional) == 1:
-        matched |= dict(zip([name for name in form.optional if name not in matched], needed, strict=False))
+    if by_position or overload.backward or len(overload.optional) == 1:
+        matched |= dict(zip([name for name in overload.optional if name not in matched], needed, strict=False))
     owners = {theirs: ours for ours, theirs in matched.items()}
     overflow = unplaced[len(spare) :]
     if overflow and signature and not any(each.kind is each.VAR_POSITIONAL for each in parameters):
-        raise OracleError(f"{expression} has no parameter for {overflow[0]}; it must take {', '.join(form.required)}")
+        raise OracleError(
+            f"{expression} has no parameter for {overflow[0]}; it must take {', '.join(overload.required)}"
+        )
     in_order = [
         name
         for name in slots
         if name in owners
-        and (by_position or owners[name] in form.required or named[name].kind is named[name].POSITIONAL_ONLY)
+        and (by_position or owners[name] in overload.required or named[name].kind is named[name].POSITIONAL_ONLY)
     ]
     leading = next((at for at, name in enumerate(slots) if name not in in_order), len(slots))
     positional = (*(owners[name] for name in slots[:leading]), *overflow)
     keywords = {ours: theirs for ours, theirs in matched.items() if ours not in positional}
     if takes_any and not by_position:
-        keywords |= {name: rename.get(name, name) for name in form.optional if name not in matched}
+        keywords |= {name: rename.get(name, name) for name in overload.optional if name not in matched}
     defaults = {ours: named[theirs].default for ours, theirs in matched.items()}
     return Callee(
         function,
@@ -166,14 +168,18 @@ def callee_of(
         explicit=frozenset(
             name
             for name in keywords
-            if (name in defaults and not _same(defaults[name], form.defaults.get(name)))
-            or (name not in defaults and name in form.options and (form.options[name].required or name == "reduction"))
+            if (name in defaults and not _same(defaults[name], overload.defaults.get(name)))
+            or (
+                name not in defaults
+                and name in overload.options
+                and (overload.options[name].required or name == "reduction")
+            )
         ),
         always=tuple(
             name
-            for name in form.optional
-            if (name in form.tensors and defaults.get(name) is inspect.Parameter.empty and not form.backward)
-            or (form.defaults.get(name, 0) is None and isinstance(defaults.get(name), int | float))
+            for name in overload.optional
+            if (name in overload.tensors and defaults.get(name) is inspect.Parameter.empty and not overload.backward)
+            or (overload.defaults.get(name, 0) is None and isinstance(defaults.get(name), int | float))
         ),
         unnamed=frozenset(keywords) - set(matched),
         extras=frozenset(named) - set(matched.values()),

@@ -1,4 +1,4 @@
-"""The functions of jax.nn and optax. A key is an op's name, with the label of a form after a colon."""
+"""The functions of jax.nn and optax. A key is an op's name, with the label of an overload after a colon."""
 
 from oracle.adapters.binding import Binding
 

@@ -1,4 +1,4 @@
-"""Paddle's functions. A key is an op's name, with the label of a form after a colon.
+"""Paddle's functions. A key is an op's name, with the label of an overload after a colon.
 
 Three of them mean something else than the ops of their names, and are left out: `ctc_loss` takes logits, `dice_loss`
 pools the classes, and `cosine_similarity` floors the product of the norms.
@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from oracle.adapters.backend import BoundBackend
 from oracle.adapters.binding import Binding
-from oracle.declared import Limits
-from oracle.observation import Adapter
-from oracle.spec import Form, Op
+from oracle.spec.limits import Limits
+from oracle.spec.observation import Adapter
+from oracle.spec.op import Op, Overload
 
 IMPORTS = "import paddle\nimport paddle.nn.functional as F"
 
@@ -96,8 +96,8 @@ class PaddleBackend(BoundBackend):
     def __init__(self, name: str, runner: str) -> None:
         super().__init__(name, runner, IMPORTS, BINDINGS, ("paddle", "pip install paddlepaddle"))
 
-    def adapter(self, op: Op, form: Form, device: str | None) -> Adapter | None:
-        adapter = super().adapter(op, form, device)
+    def adapter(self, op: Op, overload: Overload, device: str | None) -> Adapter | None:
+        adapter = super().adapter(op, overload, device)
         if adapter and op.name in RANKS:
             adapter.offer = replace(adapter.offer, limits=Limits(ndim=RANKS[op.name]))
         return adapter

@@ -10,9 +10,9 @@ import paddle
 from oracle.adapters.base import assemble, plain_source
 from oracle.adapters.callee import defined
 from oracle.adapters.paddle_eager import PaddleAdapter
-from oracle.case import Case, Manner
-from oracle.observation import Cost
-from oracle.probe import Kind, Probe
+from oracle.spec.case import Case, Variant
+from oracle.spec.observation import Cost
+from oracle.spec.quantity import Mode, Quantity
 
 #: What a decomposed program is made of. Any other operator is a fused kernel that Paddle left in place.
 _PRIMITIVES = """
@@ -46,8 +46,8 @@ def declared_shapes(case: Case) -> list[list[int | None]]:
     """None for each batch axis that can vary. Sizes 0 and 1 stay, as they change how tensors broadcast."""
     shapes = []
     for name, array in case.tensors.items():
-        core = [axis % array.ndim for axis in case.form.tensors[name].core_axes(array.ndim, case.options)]
-        fixed = range(array.ndim) if case.manner is Manner.STATIC else core
+        core = [axis % array.ndim for axis in case.overload.tensors[name].core_axes(array.ndim, case.options)]
+        fixed = range(array.ndim) if case.variant is Variant.STATIC else core
         shapes.append([size if axis in fixed or size < 2 else None for axis, size in enumerate(array.shape)])
     return shapes
 
@@ -61,8 +61,8 @@ def operators(function: Any) -> list[str]:
 
 
 class PrimAdapter(PaddleAdapter):
-    manners = frozenset({Manner.PLAIN, Manner.STATIC, Manner.TRAINING, Manner.REPEATED})
-    lacking: ClassVar[dict[Kind, str]] = {**PaddleAdapter.lacking, Kind.HESS: "static programs have no double backward"}
+    variants = frozenset({Variant.PLAIN, Variant.STATIC, Variant.TRAINING, Variant.REPEATED})
+    lacking: ClassVar[dict[Mode, str]] = {**PaddleAdapter.lacking, Mode.HESS: "static programs have no double backward"}
     cost = Cost.JIT
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -91,8 +91,8 @@ class PrimAdapter(PaddleAdapter):
         if fused := [name for name in operators(function) if name not in _PRIMITIVES.split()]:
             raise NotImplementedError(f"Paddle has no decomposition of {fused[0]}")
 
-    def snippet(self, case: Case, probe: Probe) -> tuple[str, str]:
-        setup, body = super().snippet(case, probe)
+    def snippet(self, case: Case, quantity: Quantity) -> tuple[str, str]:
+        setup, body = super().snippet(case, quantity)
         wrap = f"call = static(call, {declared_shapes(case)}, [{', '.join(case.tensors)}])"
         setup = assemble(["import contextlib"], setup.strip(), plain_source(primitives), plain_source(static), wrap)
         return setup, f"with primitives():\n{textwrap.indent(body, '    ')}"

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 
 from oracle.adapters.jax_jit import JaxAdapter
-from oracle.case import Case, Manner
-from oracle.dtypes import DType
 from oracle.errors import OracleError
 from oracle.kernels_pallas import execution_path
-from oracle.observation import Failure, Observation, Why
-from oracle.probe import VALUE, Probe
+from oracle.spec.case import Case, Variant
+from oracle.spec.dtypes import DType
+from oracle.spec.observation import Failure, Observation, Why
+from oracle.spec.quantity import VALUE, Quantity
 
 
 class PallasAdapter(JaxAdapter):
@@ -26,9 +26,9 @@ class PallasAdapter(JaxAdapter):
     def default_device(cls) -> str:
         return "cuda" if execution_path("kernel") == "gpu" else "cpu"
 
-    def observe(self, case: Case, probes: Sequence[Probe]) -> Observation:
+    def observe(self, case: Case, quantities: Sequence[Quantity]) -> Observation:
         if case.dtype not in (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32):
             return Observation({VALUE: Failure(Why.REFUSED, f"the kernels have no {case.dtype}")})
-        if case.manner is Manner.TILED and self.runs_on != "cuda":
+        if case.variant is Variant.TILED and self.runs_on != "cuda":
             return Observation({VALUE: Failure(Why.REFUSED, "too slow in the interpreter")})
-        return super().observe(case, probes)
+        return super().observe(case, quantities)

@@ -12,8 +12,8 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from oracle.literals import source
-from oracle.loading import Loaded, file_preamble, is_installed, module_preamble
+from oracle.adapters.loading import Loaded, file_preamble, is_installed, module_preamble
+from oracle.spec.literals import source
 
 #: A larger constant is not written out.
 _MOST_ELEMENTS = 4096

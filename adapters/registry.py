@@ -8,8 +8,8 @@ from oracle.adapters.backend import Backend, BoundBackend, TorchBackend
 from oracle.adapters.decomposed import Decomposed
 from oracle.adapters.paddle_bindings import PaddleBackend
 from oracle.errors import OracleError, summary, unknown
-from oracle.observation import Adapter
-from oracle.spec import Form, Op
+from oracle.spec.observation import Adapter
+from oracle.spec.op import Op, Overload
 
 DEFAULT = ("torch", "jax")
 
@@ -53,8 +53,8 @@ class _Plugin(Backend):
         except OracleError:
             return False
 
-    def adapter(self, op: Op, form: Form, device: str | None) -> Adapter | None:
-        return self._loaded().adapter(op, form, device)
+    def adapter(self, op: Op, overload: Overload, device: str | None) -> Adapter | None:
+        return self._loaded().adapter(op, overload, device)
 
 
 @cache

@@ -7,7 +7,7 @@ from inspect import Parameter, Signature
 from typing import Any
 
 from oracle.adapters.callee import defined, signature_of
-from oracle.loading import Loaded
+from oracle.adapters.loading import Loaded
 
 _CONSTRUCT = """def construct(cls, names):
     def call(*tensors, **options):

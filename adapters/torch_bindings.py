@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from oracle.adapters.callee import Callee, callee_of, defined, signature_of
-from oracle.case import Manner
 from oracle.ops import OPS
-from oracle.spec import REDUCTION_CODES, Form, Op
+from oracle.spec.case import Variant
+from oracle.spec.op import REDUCTION_CODES, Op, Overload
 
 #: Ops of other libraries and of papers.
 NOT_IN_TORCH = frozenset(
@@ -48,39 +48,39 @@ def _names(op: Op) -> list[str]:
     return [name.removesuffix(".default") for name in (op.name, *op.aliases)]
 
 
-def _callee(form: Form, expression: str, definitions: str = "", **matching: Any) -> Callee:
+def _callee(overload: Overload, expression: str, definitions: str = "", **matching: Any) -> Callee:
     preamble = "\n\n".join(filter(None, [_IMPORTS, definitions]))
     function = defined(f"{preamble}\nfound = {expression}", "found")
-    return callee_of(form, function, expression, preamble, **{"signature": signature_of(function), **matching})
+    return callee_of(overload, function, expression, preamble, **{"signature": signature_of(function), **matching})
 
 
-def callee(op: Op, form: Form) -> Callee | None:
+def callee(op: Op, overload: Overload) -> Callee | None:
     import torch
 
     if op.name in FUNCTIONS:
-        return _callee(form, FUNCTIONS[op.name])
-    if form.backward:
-        names = tuple(each.name for each in form.parameters)
+        return _callee(overload, FUNCTIONS[op.name])
+    if overload.backward:
+        names = tuple(each.name for each in overload.parameters)
         # CTC's default overload takes its lengths as lists.
-        overload = "Tensor" if op.name == "_ctc_loss_backward" else "default"
-        schema = getattr(getattr(torch.ops.aten, op.name), overload)._schema
+        aten_overload = "Tensor" if op.name == "_ctc_loss_backward" else "default"
+        schema = getattr(getattr(torch.ops.aten, op.name), aten_overload)._schema
         named = [each.name for each in schema.arguments if each.kwarg_only]
-        found = _callee(form, f"torch.ops.aten.{op.name}.{overload}")
+        found = _callee(overload, f"torch.ops.aten.{op.name}.{aten_overload}")
         leading = tuple(name for name in names if name not in named)
         return replace(found, positional=leading, keywords={name: name for name in named}, explicit=frozenset(named))
     for prefix, module in (("F", torch.nn.functional), ("torch", torch)):
         for name in _names(op):
             if hasattr(module, name):
-                return _callee(form, f"{prefix}.{name}")
+                return _callee(overload, f"{prefix}.{name}")
     return None
 
 
-def variants(op: Op, form: Form) -> dict[Manner, Callee]:
-    found = {Manner.MODULE: _module(op, form), Manner.OUT: _out(op, form)}
-    return {manner: callee for manner, callee in found.items() if callee}
+def variants(op: Op, overload: Overload) -> dict[Variant, Callee]:
+    found = {Variant.MODULE: _module(op, overload), Variant.OUT: _out(op, overload)}
+    return {variant: callee for variant, callee in found.items() if callee}
 
 
-def _module(op: Op, form: Form) -> Callee | None:
+def _module(op: Op, overload: Overload) -> Callee | None:
     import torch
 
     wanted = {name.replace("_", "") for name in _names(op)}
@@ -91,38 +91,40 @@ def _module(op: Op, form: Form) -> Callee | None:
         return None
     options = inspect.signature(getattr(torch.nn, name)).parameters
     definition = f"def module(*tensors, **options):\n    return torch.nn.{name}(**options)(*tensors)"
-    found = _callee(form, "module", definition)
+    found = _callee(overload, "module", definition)
     keywords = {ours: theirs for ours, theirs in found.keywords.items() if theirs in options}
-    return replace(found, keywords=keywords, explicit=frozenset(keywords) & frozenset(form.options))
+    return replace(found, keywords=keywords, explicit=frozenset(keywords) & frozenset(overload.options))
 
 
-def _out(op: Op, form: Form) -> Callee | None:
+def _out(op: Op, overload: Overload) -> Callee | None:
     """ATen's overload that writes into a given tensor, if it takes just the op's arguments."""
     import torch
 
-    ours = {each.name for each in form.parameters}
+    ours = {each.name for each in overload.parameters}
     for name in _names(op):
         packet: Any = getattr(torch.ops.aten, name, None)
-        for overload in {"out", "grad_input"} & set(packet.overloads() if packet else ()):
-            arguments = getattr(packet, overload)._schema.arguments
+        for aten_overload in {"out", "grad_input"} & set(packet.overloads() if packet else ()):
+            arguments = getattr(packet, aten_overload)._schema.arguments
             outs = [each.name for each in arguments if each.is_out]
             inputs = {each.name: each for each in arguments if not each.is_out}
-            source = {x: form.main.name if x == "self" else x for x in inputs}
+            source = {x: overload.main.name if x == "self" else x for x in inputs}
             source = {theirs: name for theirs, name in source.items() if name in ours}
             complete = all(each.has_default_value() or x in source for x, each in inputs.items())
-            if len(outs) == 1 and complete and set(form.required) <= set(source.values()):
+            if len(outs) == 1 and complete and set(overload.required) <= set(source.values()):
                 values = {
-                    x: f"{REDUCTION_CODES}.index({x})" if x == "reduction" and not form.backward else y
+                    x: f"{REDUCTION_CODES}.index({x})" if x == "reduction" and not overload.backward else y
                     for x, y in source.items()
                 }
                 parameters = [
-                    x if x in form.required else f"{x}={form.defaults.get(x)!r}"
-                    for x in (each.name for each in form.parameters)
+                    x if x in overload.required else f"{x}={overload.defaults.get(x)!r}"
+                    for x in (each.name for each in overload.parameters)
                     if x in source.values()
                 ]
                 parameters.sort(key=lambda text: "=" in text)
                 passed = ", ".join(f"{x}={y}" for x, y in values.items())
                 # Some reducing kernels keep their terms in `out` first, and warn from C++ unless it is empty.
-                body = f"torch.ops.aten.{name}.{overload}({passed}, {outs[0]}=out if out.ndim else out.resize_(0))"
-                return _callee(form, "with_out", f"def with_out({', '.join(parameters)}, *, out):\n    return {body}")
+                body = f"torch.ops.aten.{name}.{aten_overload}({passed}, {outs[0]}=out if out.ndim else out.resize_(0))"
+                return _callee(
+                    overload, "with_out", f"def with_out({', '.join(parameters)}, *, out):\n    return {body}"
+                )
     return None

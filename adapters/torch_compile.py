@@ -1,4 +1,4 @@
-"""torch's functions, compiled by Inductor. Shapes are dynamic, except in the manner that asks for static ones."""
+"""torch's functions, compiled by Inductor. Shapes are dynamic, except in the variant that asks for static ones."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,15 +11,15 @@ from torch._inductor.exc import InvalidCxxCompiler
 
 from oracle.adapters.callee import defined
 from oracle.adapters.torch_eager import TorchAdapter
-from oracle.adapters.torch_manners import Call
-from oracle.case import Case, Manner
+from oracle.adapters.torch_variants import Call
 from oracle.errors import OracleError, summary
-from oracle.observation import Cost, Failure, Observation, Why
-from oracle.probe import Kind, Probe
+from oracle.spec.case import Case, Variant
+from oracle.spec.observation import Cost, Failure, Observation, Why
+from oracle.spec.quantity import Mode, Quantity
 
 _LACKING = {
-    Kind.JVP: Failure(Why.REFUSED, "compiled graphs have no forward mode"),
-    Kind.HESS: Failure(Why.REFUSED, "compiled graphs have no double backward"),
+    Mode.JVP: Failure(Why.REFUSED, "compiled graphs have no forward mode"),
+    Mode.HESS: Failure(Why.REFUSED, "compiled graphs have no double backward"),
 }
 
 
@@ -43,7 +43,7 @@ def compiled(call: Call, dynamic: bool, tracked: Any) -> Call:
 
 
 class CompiledAdapter(TorchAdapter):
-    manners = frozenset({Manner.PLAIN, Manner.STATIC, Manner.TRAINING, Manner.REPEATED, Manner.TRANSPOSED})
+    variants = frozenset({Variant.PLAIN, Variant.STATIC, Variant.TRAINING, Variant.REPEATED, Variant.TRANSPOSED})
     cost = Cost.BUILD
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -56,8 +56,8 @@ class CompiledAdapter(TorchAdapter):
             raise OracleError("Inductor finds no C++ compiler; install g++, or name one in CXX") from None
 
     def wrappers(self, case: Case) -> list[tuple[Callable[..., Any], tuple[Any, ...]]]:
-        tracked = tuple(at for at, name in enumerate(case.tensors) if name in case.form.differentiable)
-        return [(compiled, (case.manner is not Manner.STATIC, tracked))]
+        tracked = tuple(at for at, name in enumerate(case.tensors) if name in case.overload.differentiable)
+        return [(compiled, (case.variant is not Variant.STATIC, tracked))]
 
     def function(self, case: Case) -> Call:
         def call(*tensors: torch.Tensor) -> Any:
@@ -73,7 +73,7 @@ class CompiledAdapter(TorchAdapter):
 
     def _run(self, case: Case, tensors: Sequence[torch.Tensor]) -> Any:
         kinds = tuple((name, x.dtype, x.ndim) for name, x in zip(case.tensors, tensors, strict=True))
-        key = (case.manner is Manner.STATIC, repr(case.options), kinds)
+        key = (case.variant is Variant.STATIC, repr(case.options), kinds)
         if key in self._programs:
             try:
                 return self._programs[key](*tensors)
@@ -86,12 +86,12 @@ class CompiledAdapter(TorchAdapter):
         self._programs[key] = wrapper(function, *arguments)
         return self._programs[key](*tensors)
 
-    def observe(self, case: Case, probes: Sequence[Probe]) -> Observation:
-        seen = super().observe(case, [probe for probe in probes if probe.kind not in _LACKING])
+    def observe(self, case: Case, quantities: Sequence[Quantity]) -> Observation:
+        seen = super().observe(case, [quantity for quantity in quantities if quantity.mode not in _LACKING])
         if self._fell_back:
             raise OracleError(
                 "torch.compile ran the call eagerly; unset TORCHDYNAMO_DISABLE, TORCH_COMPILE_DISABLE and "
                 "TORCHDYNAMO_SUPPRESS_ERRORS, and keep the default stance"
             )
-        lacking = {probe: _LACKING[probe.kind] for probe in probes if probe.kind in _LACKING}
+        lacking = {quantity: _LACKING[quantity.mode] for quantity in quantities if quantity.mode in _LACKING}
         return replace(seen, results=seen.results | lacking)

@@ -8,9 +8,9 @@ import torch
 
 from oracle.adapters.base import plain_source
 from oracle.adapters.torch_eager import TorchAdapter
-from oracle.case import Case, Manner
-from oracle.observation import Observation
-from oracle.probe import Probe
+from oracle.spec.case import Case, Variant
+from oracle.spec.observation import Observation
+from oracle.spec.quantity import Quantity
 
 
 def decomposing() -> Any:
@@ -48,12 +48,12 @@ def decomposing() -> Any:
 
 class DecomposedAdapter(TorchAdapter):
     # Writing into a tensor, and vmap, take operators of their own, which a compiler rewrites before it decomposes.
-    manners = TorchAdapter.manners - {Manner.OUT, Manner.INPLACE, Manner.AMONG_OTHERS, Manner.VMAP}
+    variants = TorchAdapter.variants - {Variant.OUT, Variant.INPLACE, Variant.AMONG_OTHERS, Variant.VMAP}
 
-    def observe(self, case: Case, probes: Sequence[Probe]) -> Observation:
+    def observe(self, case: Case, quantities: Sequence[Quantity]) -> Observation:
         with decomposing():
-            return super().observe(case, probes)
+            return super().observe(case, quantities)
 
-    def snippet(self, case: Case, probe: Probe) -> tuple[str, str]:
-        setup, body = super().snippet(case, probe)
+    def snippet(self, case: Case, quantity: Quantity) -> tuple[str, str]:
+        setup, body = super().snippet(case, quantity)
         return f"{setup}\n{plain_source(decomposing)}\n", f"with decomposing():\n{textwrap.indent(body, '    ')}"

@@ -10,23 +10,27 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from oracle.adapters import torch_manners as manners
+from oracle.adapters import torch_variants as variants
 from oracle.adapters.base import FrameworkAdapter, assemble, attempt, literal, plain_source, variables
-from oracle.case import Case, Manner
 from oracle.errors import OracleError
-from oracle.observation import Cost, Failure, Observation, Reading, Why
-from oracle.probe import VALUE, Kind, Probe
-from oracle.units import COTANGENT, direction
+from oracle.spec.case import Case, Variant
+from oracle.spec.observation import Cost, Failure, Observation, Reading, Why
+from oracle.spec.quantity import VALUE, Mode, Quantity
+from oracle.spec.units import COTANGENT, direction
 
 _LAYOUTS = {
-    Manner.STRIDED: manners.strided,
-    Manner.TRANSPOSED: manners.transposed,
-    Manner.CHANNELS_LAST: manners.channels_last,
-    Manner.MISMATCHED: manners.transposed,
-    Manner.OFFSET: manners.offset,
-    Manner.EXPANDED: manners.expanded,
+    Variant.STRIDED: variants.strided,
+    Variant.TRANSPOSED: variants.transposed,
+    Variant.CHANNELS_LAST: variants.channels_last,
+    Variant.MISMATCHED: variants.transposed,
+    Variant.OFFSET: variants.offset,
+    Variant.EXPANDED: variants.expanded,
 }
-_WRAPPERS = {Manner.VMAP: manners.vmapped, Manner.INPLACE: manners.in_place, Manner.AMONG_OTHERS: manners.among_others}
+_WRAPPERS = {
+    Variant.VMAP: variants.vmapped,
+    Variant.INPLACE: variants.in_place,
+    Variant.AMONG_OTHERS: variants.among_others,
+}
 _POISON = "torch.use_deterministic_algorithms(True, warn_only=True)  # Fills uninitialised memory with NaN."
 
 
@@ -58,7 +62,7 @@ def read(result: object) -> Reading:
 
 
 class TorchAdapter(FrameworkAdapter):
-    manners = frozenset(Manner) - {Manner.STATIC}
+    variants = frozenset(Variant) - {Variant.STATIC}
     #: Only .backward() can take its gradient, as under a reentrant checkpoint.
     reentrant = False
 
@@ -69,13 +73,13 @@ class TorchAdapter(FrameworkAdapter):
 
     def sample(self, case: Case) -> Reading | Failure:
         # NumPy's functions take torch tensors too, but not those that record gradients.
-        recording = super().sample(replace(case, manner=Manner.TRAINING))
+        recording = super().sample(replace(case, variant=Variant.TRAINING))
         return recording if isinstance(recording, Reading) or "numpy" in recording.message else super().sample(case)
 
     def layout(self, case: Case, key: str) -> Callable[[torch.Tensor], torch.Tensor] | None:
-        if case.manner is Manner.MISMATCHED and key != case.form.main.name:
+        if case.variant is Variant.MISMATCHED and key != case.overload.main.name:
             return None
-        return _LAYOUTS.get(case.manner)
+        return _LAYOUTS.get(case.variant)
 
     def tensor(self, case: Case, key: str) -> torch.Tensor:
         tensor, layout = to_torch(case.typed(key)).to(self.device), self.layout(case, key)
@@ -84,11 +88,11 @@ class TorchAdapter(FrameworkAdapter):
     def wrappers(self, case: Case) -> list[tuple[Callable[..., Any], tuple[Any, ...]]]:
         """What goes around the call, innermost first, each with its further arguments."""
         found: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
-        if case.manner is Manner.OUT:
-            found.append((manners.into_out, (case.shape(VALUE),)))
-        elif case.manner in _WRAPPERS:
-            found.append((_WRAPPERS[case.manner], ()))
-        return [*found, (manners.on_copies, ())] if self.offer.limits.overwrites else found
+        if case.variant is Variant.OUT:
+            found.append((variants.into_out, (case.shape(VALUE),)))
+        elif case.variant in _WRAPPERS:
+            found.append((_WRAPPERS[case.variant], ()))
+        return [*found, (variants.on_copies, ())] if self.offer.limits.overwrites else found
 
     def function(self, case: Case) -> Callable[..., Any]:
         function = self.callee_for(case).bound(case)
@@ -98,41 +102,41 @@ class TorchAdapter(FrameworkAdapter):
 
     def _poisons(self, case: Case) -> bool:
         """A kernel may leave the sum of nothing unwritten, and a verdict must not hang on what the memory held."""
-        return not case.arrays[case.form.main.name].size and self.cost is Cost.NOTHING
+        return not case.arrays[case.overload.main.name].size and self.cost is Cost.NOTHING
 
-    def observe(self, case: Case, probes: Sequence[Probe]) -> Observation:
+    def observe(self, case: Case, quantities: Sequence[Quantity]) -> Observation:
         session = _Session(self, case)
         with torch.inference_mode(False), torch.enable_grad(), _poisoned() if self._poisons(case) else nullcontext():
             value = session.observation.results[VALUE] = attempt(session.value)
             if isinstance(value, Reading) and value.values.shape == case.shape(VALUE):
-                for probe in probes:
-                    if probe != VALUE:
-                        session.observation.results[probe] = attempt(partial(session.derivative, probe))
+                for quantity in quantities:
+                    if quantity != VALUE:
+                        session.observation.results[quantity] = attempt(partial(session.derivative, quantity))
         failures = (each for each in session.observation.results.values() if isinstance(each, Failure))
         if not self.reentrant and any("checkpoint is incompatible with .grad()" in each.message for each in failures):
             self.reentrant = True
-            return self.observe(case, probes)
+            return self.observe(case, quantities)
         return session.finish()
 
-    def snippet(self, case: Case, probe: Probe) -> tuple[str, str]:
+    def snippet(self, case: Case, quantity: Quantity) -> tuple[str, str]:
         helpers: dict[Callable[..., Any], None] = {}
         lines = [_POISON] * self._poisons(case)
-        tracked = {probe.arg, probe.along} if probe.kind is not Kind.JVP else set()
-        for key, name in variables(case, probe).items():
+        tracked = {quantity.arg, quantity.along} if quantity.mode is not Mode.JVP else set()
+        for key, name in variables(case, quantity).items():
             dtype = f", dtype=torch.{case.dtype_of(key) if case.arrays[key].dtype.kind == 'f' else 'int64'}"
             device = f", device={self.device!r}" * (self.device != "cpu")
             text = f"torch.tensor({literal(case, key)}{dtype}{device})"
             if layout := self.layout(case, key):
                 helpers[layout], text = None, f"{layout.__name__}({text})"
-            training = case.manner is Manner.TRAINING and key == case.form.main.name
+            training = case.variant is Variant.TRAINING and key == case.overload.main.name
             lines.append(f"{name} = {text}{'.requires_grad_()' * (key in tracked or training)}")
         for wrapper, arguments in self.wrappers(case):
             helpers[wrapper] = None
             lines.append(f"call = {wrapper.__name__}({', '.join(['call', *map(repr, arguments)])})")
         callee = self.callee_for(case)
-        extra = {Manner.OUT: "out", Manner.INPLACE: "inplace"}.get(case.manner, "")
+        extra = {Variant.OUT: "out", Variant.INPLACE: "inplace"}.get(case.variant, "")
         blocks = [callee.preamble, *map(plain_source, helpers), self.spelled(case, extra), "\n".join(lines)]
-        return assemble(["import torch"], *blocks), _measurement(case, probe, self.reentrant)
+        return assemble(["import torch"], *blocks), _measurement(case, quantity, self.reentrant)
 
     def spelled(self, case: Case, extra: str) -> str:
         return self.callee_for(case).spelled(case, extra)
@@ -158,24 +162,28 @@ class _Session:
         return {name: self._fresh(name).requires_grad_(name in tracked) for name in self._case.tensors}
 
     def value(self) -> Reading:
-        training = self._case.manner is Manner.TRAINING
-        return read(self._function(*self._tensors([self._case.form.main.name] * training).values()))
+        training = self._case.variant is Variant.TRAINING
+        return read(self._function(*self._tensors([self._case.overload.main.name] * training).values()))
 
-    def derivative(self, probe: Probe) -> Reading | Failure:
-        if probe.kind is Kind.JVP:
+    def derivative(self, quantity: Quantity) -> Reading | Failure:
+        if quantity.mode is Mode.JVP:
             tensors = self._tensors()
             with forward_ad.dual_level():
-                tensors[probe.arg] = forward_ad.make_dual(tensors[probe.arg], self._fresh(direction(probe.arg)))
+                tensors[quantity.arg] = forward_ad.make_dual(
+                    tensors[quantity.arg], self._fresh(direction(quantity.arg))
+                )
                 result = forward_ad.unpack_dual(self._function(*tensors.values())).tangent
                 return Failure(Why.ABSENT, "no forward-mode derivative") if result is None else read(result)
-        if probe.kind is Kind.HESS and self._reentrant:
+        if quantity.mode is Mode.HESS and self._reentrant:
             return Failure(Why.REFUSED, "a reentrant checkpoint has no second derivative")
-        tensors, grads = self._backward(frozenset({probe.arg, probe.along} - {""}), probe.kind is Kind.HESS)
-        result = grads[probe.along or probe.arg]
+        tensors, grads = self._backward(frozenset({quantity.arg, quantity.along} - {""}), quantity.mode is Mode.HESS)
+        result = grads[quantity.along or quantity.arg]
         if result is None:
-            return Failure(Why.ABSENT, f"no gradient flows to {probe.along or probe.arg}")
-        if probe.kind is Kind.HESS:
-            result = _pull(result, [tensors[probe.arg]], self._fresh(direction(probe.along)), retain_graph=True)[0]
+            return Failure(Why.ABSENT, f"no gradient flows to {quantity.along or quantity.arg}")
+        if quantity.mode is Mode.HESS:
+            result = _pull(result, [tensors[quantity.arg]], self._fresh(direction(quantity.along)), retain_graph=True)[
+                0
+            ]
         return Failure(Why.ABSENT, "its gradient cannot be differentiated") if result is None else read(result)
 
     def _backward(self, names: frozenset[str], twice: bool) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
@@ -183,7 +191,7 @@ class _Session:
         output, inputs = self._function(*tensors.values()), [tensors[name] for name in names]
         cotangent = self._fresh(COTANGENT).to(output.dtype)
         pull = _pull_by_backward if self._reentrant else _pull
-        if self._case.manner is Manner.SECOND_BACKWARD:
+        if self._case.variant is Variant.SECOND_BACKWARD:
             pull(output, inputs, cotangent, retain_graph=True)
         return tensors, dict(zip(names, pull(output, inputs, cotangent, create_graph=twice), strict=True))
 
@@ -215,22 +223,22 @@ def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.shape == b.shape and torch.equal(a.view(integers), b.view(integers))
 
 
-def _measurement(case: Case, probe: Probe, reentrant: bool) -> str:
+def _measurement(case: Case, quantity: Quantity, reentrant: bool) -> str:
     names = ", ".join(case.tensors)
-    if probe == VALUE:
+    if quantity == VALUE:
         return f"observed = call({names})"
-    if probe.kind is Kind.JVP:
-        duals = ", ".join(f"forward_ad.make_dual({x}, direction)" if x == probe.arg else x for x in case.tensors)
+    if quantity.mode is Mode.JVP:
+        duals = ", ".join(f"forward_ad.make_dual({x}, direction)" if x == quantity.arg else x for x in case.tensors)
         lines = ["forward_ad = torch.autograd.forward_ad", "with forward_ad.dual_level():"]
         return "\n".join([*lines, f"    observed = forward_ad.unpack_dual(call({duals})).tangent"])
-    lines, again = [f"output = call({names})"], case.manner is Manner.SECOND_BACKWARD
-    cotangent = "cotangent" + ".to(output.dtype)" * case.manner.mixed
+    lines, again = [f"output = call({names})"], case.variant is Variant.SECOND_BACKWARD
+    cotangent = "cotangent" + ".to(output.dtype)" * case.variant.mixed
     if reentrant:
-        lines += [f"output.backward({cotangent}, retain_graph=True)", f"{probe.arg}.grad = None"] * again
-        return "\n".join([*lines, f"output.backward({cotangent})", f"observed = {probe.arg}.grad"])
-    pull = f"torch.autograd.grad(output, {probe.along or probe.arg}, {cotangent}"
+        lines += [f"output.backward({cotangent}, retain_graph=True)", f"{quantity.arg}.grad = None"] * again
+        return "\n".join([*lines, f"output.backward({cotangent})", f"observed = {quantity.arg}.grad"])
+    pull = f"torch.autograd.grad(output, {quantity.along or quantity.arg}, {cotangent}"
     lines += [f"{pull}, retain_graph=True)"] * again
-    if probe.kind is Kind.GRAD:
+    if quantity.mode is Mode.GRAD:
         return "\n".join([*lines, f"(observed,) = {pull})"])
     lines.append(f"(gradient,) = {pull}, create_graph=True)")
-    return "\n".join([*lines, f"(observed,) = torch.autograd.grad(gradient, {probe.arg}, direction)"])
+    return "\n".join([*lines, f"(observed,) = torch.autograd.grad(gradient, {quantity.arg}, direction)"])

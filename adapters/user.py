@@ -13,19 +13,19 @@ from typing import Any
 from oracle.adapters.backend import Backend, adapter_class
 from oracle.adapters.base import FrameworkAdapter
 from oracle.adapters.callee import Callee, callee_of
+from oracle.adapters.loading import Loaded, load
 from oracle.adapters.quoting import quote, standalone
 from oracle.adapters.shapes import named, plain
-from oracle.case import Case
 from oracle.cases.plan import Plan
 from oracle.cases.scope import Scope
-from oracle.declared import Limits, declared_on
-from oracle.dtypes import STANDARD, DType
 from oracle.errors import OracleError, unknown
 from oracle.lazy import x64_is_on
-from oracle.loading import Loaded, load
-from oracle.observation import Adapter, Failure, Offer, Reading, Why
-from oracle.probe import VALUE
-from oracle.spec import Form, Op, Scalar
+from oracle.spec.case import Case
+from oracle.spec.dtypes import STANDARD, DType
+from oracle.spec.limits import Limits, declared_on
+from oracle.spec.observation import Adapter, Failure, Offer, Reading, Why
+from oracle.spec.op import Op, Overload, Scalar
+from oracle.spec.quantity import VALUE
 
 FRAMEWORKS = {
     "torch": "torch_eager:TorchAdapter",
@@ -71,79 +71,87 @@ class Implementation(Backend):
     def offers(self, op: Op) -> bool:
         return True
 
-    def adapter(self, op: Op, form: Form, device: str | None) -> Adapter | None:
+    def adapter(self, op: Op, overload: Overload, device: str | None) -> Adapter | None:
         loaded = standalone(load(self.function, self.root)) if isinstance(self.function, str) else quote(self.function)
-        return self.adapter_of(loaded, op, form, device)
+        return self.adapter_of(loaded, op, overload, device)
 
-    def adapter_of(self, loaded: Loaded, op: Op, form: Form, device: str | None) -> Adapter | None:
-        limits = (self.limits or declared_on(loaded.value)).for_form(form)
-        if form not in limits.forms_of(op):
+    def adapter_of(self, loaded: Loaded, op: Op, overload: Overload, device: str | None) -> Adapter | None:
+        limits = (self.limits or declared_on(loaded.value)).for_overload(overload)
+        if overload not in limits.overloads_of(op):
             return None
 
-        def sample(form: Form) -> _Sample:
+        def sample(overload: Overload) -> _Sample:
             def by(callee: Callee) -> _Sample:
                 offer = Offer(callee.accepts, callee.always, {}, limits)
-                return self._infer(op, form, callee, offer, device or "cpu", loaded.value)
+                return self._infer(op, overload, callee, offer, device or "cpu", loaded.value)
 
-            return by(_without_unknown_keywords(self._callee(op, form, loaded), by))
+            return by(_without_unknown_keywords(self._callee(op, overload, loaded), by))
 
-        own = sample(form)
-        if _may_mean_another_form(op, own) and any(sample(x).fits for x in limits.forms_of(op) if x is not form):
+        own = sample(overload)
+        if _may_mean_another_overload(op, own) and any(
+            sample(x).fits for x in limits.overloads_of(op) if x is not overload
+        ):
             return None
         adapter, result = own.adapter, own.result
-        if "reduction" in form.options and "reduction" not in (*adapter.offer.accepts, *self.pins):
+        if "reduction" in overload.options and "reduction" not in (*adapter.offer.accepts, *self.pins):
             # Per-element losses or their mean: the result's shape tells which.
             reduction = "mean" if isinstance(result, Reading) and not result.values.ndim else "none"
-            adapter.offer = replace(adapter.offer, pins=Scope(form, DType.FLOAT32).reduced(reduction))
+            adapter.offer = replace(adapter.offer, pins=Scope(overload, DType.FLOAT32).reduced(reduction))
         return adapter
 
-    def _callee(self, op: Op, form: Form, given: Loaded) -> Callee:
+    def _callee(self, op: Op, overload: Overload, given: Loaded) -> Callee:
         if not callable(given.value):
             raise OracleError(f"{self.function} is a {type(given.value).__name__}, not a function; name a function")
         for name in self.rename:
-            if name not in (names := [each.name for each_form in op.forms for each in each_form.parameters]):
+            if name not in (
+                names := [each.name for each_overload in op.overloads for each in each_overload.parameters]
+            ):
                 raise unknown(f"{op.name} argument", name, names)
         found = plain(given)
         loaded, parameters = found.loaded, named(found.signature)
         matching: dict[str, Any] = {"signature": found.signature, "rename": self.rename}
         callee = callee_of(
-            form, loaded.value, loaded.expression, loaded.preamble, **matching, by_position=found.by_position
+            overload, loaded.value, loaded.expression, loaded.preamble, **matching, by_position=found.by_position
         )
-        callee = replace(callee, constants=self._constants(op, form, callee, parameters), x64=given.x64 or x64_is_on())
+        callee = replace(
+            callee, constants=self._constants(op, overload, callee, parameters), x64=given.x64 or x64_is_on()
+        )
         return _all_by_position(callee, parameters) if found.by_position else callee
 
-    def _constants(self, op: Op, form: Form, callee: Callee, parameters: list[inspect.Parameter]) -> dict[str, Any]:
-        """The values of the function's parameters that the form lacks."""
-        ours = {each.name for each_form in op.forms for each in each_form.parameters}
+    def _constants(
+        self, op: Op, overload: Overload, callee: Callee, parameters: list[inspect.Parameter]
+    ) -> dict[str, Any]:
+        """The values of the function's parameters that the overload lacks."""
+        ours = {each.name for each_overload in op.overloads for each in each_overload.parameters}
         takes_any = not parameters or not set(callee.keywords.values()) <= {each.name for each in parameters}
         for name in self.pins:
             if name not in ours and name not in callee.extras and not takes_any:
                 raise unknown("option", name, [*op.optional, *sorted(callee.extras - ours)])
         constants = {name: value for name, value in self.pins.items() if name in callee.extras or name not in ours}
-        # An option of another form, such as ignore_index beside probabilities, stays at its default.
-        others = {name: value for each in op.forms for name, value in each.defaults.items()}
+        # An option of another overload, such as ignore_index beside probabilities, stays at its default.
+        others = {name: value for each in op.overloads for name, value in each.defaults.items()}
         theirs = {self.rename.get(name, name): value for name, value in others.items()}
         for each in parameters:
             if each.name in callee.extras - set(constants) and each.default is each.empty and each.name != "axis":
                 if each.name in theirs:
                     constants[each.name] = theirs[each.name]
-                elif form is op.forms[0]:
+                elif overload is op.overloads[0]:
                     raise OracleError(
                         f"the function needs {each.name}, which {op.name} lacks; "
                         f"pass --set {each.name}=VALUE, or --rename ARGUMENT={each.name}"
                     )
         return constants
 
-    def _infer(self, op: Op, form: Form, callee: Callee, offer: Offer, device: str, original: Any) -> _Sample:
+    def _infer(self, op: Op, overload: Overload, callee: Callee, offer: Offer, device: str, original: Any) -> _Sample:
         """The first framework whose arrays it takes and returns; failing that, the one that its code mentions."""
         first: _Sample | None = None
-        pins = {name: value for name, value in self.pins.items() if name in form.options}
+        pins = {name: value for name, value in self.pins.items() if name in overload.options}
         for framework in [self.framework] if self.framework else dict.fromkeys(_likely_frameworks(original)):
             if framework == "numpy" and device != "cpu" and first:
                 continue
             adapter = adapter_class(FRAMEWORKS[framework])(callee, offer, device)
             for dtype in offer.limits.dtypes or dict.fromkeys((DType.FLOAT32, *STANDARD)):
-                scope = Scope(form, dtype, pins=pins, always=offer.always, limits=offer.limits)
+                scope = Scope(overload, dtype, pins=pins, always=offer.always, limits=offer.limits)
                 if case := scope.fit(Plan(scope).plain()):
                     sample = _Sample(adapter, case, adapter.sample(case))
                     first = first or sample
@@ -166,14 +174,14 @@ def _without_unknown_keywords(callee: Callee, sample: Callable[[Callee], _Sample
     return _without_unknown_keywords(fewer, sample) if refused else callee
 
 
-def _may_mean_another_form(op: Op, sample: _Sample) -> bool:
+def _may_mean_another_overload(op: Op, sample: _Sample) -> bool:
     """As a function for class probabilities does when it raises on class indices. It may not name their options."""
-    form, result = sample.case.form, sample.result
-    if len(op.forms) == 1 or form.selectors or sample.fits:
+    overload, result = sample.case.overload, sample.result
+    if len(op.overloads) == 1 or overload.selectors or sample.fits:
         return False
-    if form is not op.forms[0]:
+    if overload is not op.overloads[0]:
         return isinstance(result, Reading)
-    own = set(form.optional).difference(*(other.optional for other in op.forms[1:]))
+    own = set(overload.optional).difference(*(other.optional for other in op.overloads[1:]))
     return isinstance(result, Failure) and result.why is not Why.CRASHED and not own & sample.adapter.offer.accepts
 
 
@@ -224,6 +232,6 @@ class Functions(Backend):
     def offers(self, op: Op) -> bool:
         return op.name in self.functions
 
-    def adapter(self, op: Op, form: Form, device: str | None) -> Adapter | None:
+    def adapter(self, op: Op, overload: Overload, device: str | None) -> Adapter | None:
         own = Implementation(self.functions[op.name], self.name, self.framework, limits=self.limits)
-        return own.adapter(op, form, device)
+        return own.adapter(op, overload, device)

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from oracle import guard
 from oracle.adapters.base import attempt
-from oracle.case import Case
-from oracle.dtypes import Array, DType
-from oracle.observation import Adapter, Cost, Failure, Reading
-from oracle.probe import VALUE
-from oracle.spec import Form, Options
-from oracle.units import COTANGENT, Units
+from oracle.spec import guard
+from oracle.spec.case import Case
+from oracle.spec.dtypes import Array, DType
+from oracle.spec.observation import Adapter, Cost, Failure, Reading
+from oracle.spec.op import Options, Overload
+from oracle.spec.quantity import VALUE
+from oracle.spec.units import COTANGENT, Units
 
 #: JAX takes a NumPy array without a copy only if it starts at a multiple of this many bytes.
 _ALIGNMENT = 64
@@ -25,11 +25,11 @@ class WholeCase(Case):
     """Its arrays are already in the dtypes in which they are passed."""
 
     @classmethod
-    def copied(cls, form: Form, dtype: DType, tensors: Mapping[str, Array], options: Options) -> "WholeCase":
+    def copied(cls, overload: Overload, dtype: DType, tensors: Mapping[str, Array], options: Options) -> "WholeCase":
         arrays = {
-            name: _aligned(x, dtype.numpy if form.tensors[name].real else np.int64) for name, x in tensors.items()
+            name: _aligned(x, dtype.numpy if overload.tensors[name].real else np.int64) for name, x in tensors.items()
         }
-        return cls(form, dtype, {**arrays, COTANGENT: np.ones((), dtype.numpy)}, options)
+        return cls(overload, dtype, {**arrays, COTANGENT: np.ones((), dtype.numpy)}, options)
 
     def typed(self, key: str) -> Array:
         return self.arrays[key]
@@ -37,7 +37,7 @@ class WholeCase(Case):
     @cached_property
     def units(self) -> Units:
         """Adapters want only the names from it, and laying the tensors out as units could copy them."""
-        return Units(self.form, dict.fromkeys(self.arrays, np.empty(0)), self.options)
+        return Units(self.overload, dict.fromkeys(self.arrays, np.empty(0)), self.options)
 
 
 def _aligned(array: Array, dtype: Any) -> Array:

@@ -22,8 +22,8 @@ from torch.autograd.gradcheck import GradcheckError
 from torch.testing._internal.common_methods_invocations import op_db
 
 import oracle
-from oracle.arguments import case_from
-from oracle.dtypes import DType
+from oracle.spec.arguments import case_from
+from oracle.spec.dtypes import DType
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 zoo = importlib.import_module("tests.zoo.test_zoo")
@@ -33,7 +33,7 @@ def samples(specimen: Any, dtype: torch.dtype) -> Iterator[tuple[Callable[..., A
     """The specimen and torch's function, each as a function of the sample's first tensor; and that tensor."""
     op = oracle.show(specimen.op)
     parameters = inspect.signature(specimen.function).parameters
-    names = [each.name for each in op.forms[0].parameters]
+    names = [each.name for each in op.overloads[0].parameters]
     for info in op_db:
         if info.name.removeprefix("nn.functional.") not in (op.name, *op.aliases):
             continue
@@ -43,9 +43,9 @@ def samples(specimen: Any, dtype: torch.dtype) -> Iterator[tuple[Callable[..., A
                 case = case_from(op, given, DType.FLOAT64)
             except oracle.OracleError:
                 continue
-            if case.form is not op.forms[0] or case.settings - {"reduction"} - set(parameters):
+            if case.overload is not op.overloads[0] or case.settings - {"reduction"} - set(parameters):
                 continue
-            tensors = [torch.as_tensor(given[name]) for name in case.form.required[1:]]
+            tensors = [torch.as_tensor(given[name]) for name in case.overload.required[1:]]
             options = {name: value for name, value in given.items() if name in parameters and name in op.optional}
             unreduced = "reduction" in op.optional and "reduction" not in parameters
 

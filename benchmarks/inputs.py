@@ -12,7 +12,7 @@ import numpy as np
 from measuring import Cost, against, header, python, row
 from safetensors.numpy import save_file
 
-from oracle.dtypes import DType
+from oracle.spec.dtypes import DType
 
 NAIVE = """import torch
 

@@ -12,13 +12,13 @@ import numpy as np
 from measuring import against, header, python, row, seconds
 
 import oracle
-from oracle.case import Case
 from oracle.cases.plan import FIRST_ORDER
-from oracle.dtypes import DType
-from oracle.expected import Expectations
-from oracle.probe import VALUE, Kind, Probe
-from oracle.units import COTANGENT, Units
-from oracle.verdict import grade
+from oracle.expect.expectations import Expectations
+from oracle.expect.verdict import grade
+from oracle.spec.case import Case
+from oracle.spec.dtypes import DType
+from oracle.spec.quantity import VALUE, Mode, Quantity
+from oracle.spec.units import COTANGENT, Units
 
 #: torch in float32 against torch in float64, over the bit patterns from argv[1] up to argv[2].
 PEER = """
@@ -62,12 +62,14 @@ def mpmath_rate(inputs: np.ndarray, gradient: Callable[[mpmath.mpf], mpmath.mpf]
 
 def judge_exactly(inputs: np.ndarray) -> None:
     """What `compare` does with float64 results: exact values and gradients, their bounds, and the grades."""
-    form, ones = oracle.show("bce_with_logits").forms[0], np.ones(len(inputs))
-    units = Units(form, {"input": inputs, "target": ones, COTANGENT: ones}, {**form.defaults, "reduction": "none"})
-    expectations = Expectations(Case.of(units, DType.FLOAT64, kinds=FIRST_ORDER))
+    overload, ones = oracle.show("bce_with_logits").overloads[0], np.ones(len(inputs))
+    units = Units(
+        overload, {"input": inputs, "target": ones, COTANGENT: ones}, {**overload.defaults, "reduction": "none"}
+    )
+    expectations = Expectations(Case.of(units, DType.FLOAT64, modes=FIRST_ORDER))
     tail = np.logaddexp(0, -inputs)
-    for probe, observed in ((VALUE, tail), (Probe(Kind.GRAD, "input"), np.expm1(-tail))):
-        grade(observed, expectations[probe], DType.FLOAT64)
+    for quantity, observed in ((VALUE, tail), (Quantity(Mode.GRAD, "input"), np.expm1(-tail))):
+        grade(observed, expectations[quantity], DType.FLOAT64)
 
 
 def rate_rows(work: str, rate: float, loops: dict[str, float], target: int) -> None:

@@ -16,7 +16,7 @@ from measuring import against, header, python, row, seconds
 import oracle
 from oracle.cases.plan import Plan
 from oracle.cases.scope import Scope
-from oracle.dtypes import DType
+from oracle.spec.dtypes import DType
 
 #: Whole processes cost seconds each, so the gate, pytest and `eval` get these ops.
 FEW = ["bce_with_logits", "mse_loss", "relu", "silu", "softplus", "l1_loss", "huber_loss", "hardtanh", "elu", "sigmoid"]
@@ -31,11 +31,11 @@ def test_each(loss_oracle):
 
 
 def arguments(op: str, count: int) -> dict[str, object]:
-    form = oracle.show(op).forms[0]
-    plan = Plan(Scope(form, DType.FLOAT32))
-    drawer = plan.drawer("benchmark")
-    units = max(1, count // np.prod(drawer.core(form.main), dtype=int))
-    case = plan.shaped(drawer, form.batch(units))
+    overload = oracle.show(op).overloads[0]
+    plan = Plan(Scope(overload, DType.FLOAT32))
+    sampler = plan.sampler("benchmark")
+    units = max(1, count // np.prod(sampler.core(overload.main), dtype=int))
+    case = plan.shaped(sampler, overload.batch(units))
     return {**{name: case.typed(name) for name in case.tensors}, **case.options}
 
 

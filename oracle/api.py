@@ -1,137 +1,70 @@
-"""The Python interface. The commands are thin wrappers around it."""
+"""The names that `import oracle` offers."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any, TypeVar
-
-from oracle.adapters.registry import backend_names, find_backend
-from oracle.arguments import case_from
-from oracle.declared import Limits
-from oracle.dtypes import DType
+import oracle.render.records  # noqa: F401  (It lets records display themselves.)
+from oracle.adapters.user import Functions
+from oracle.checks.compare import compare, eval, list_ops, show
+from oracle.checks.evaluation import Evaluation
+from oracle.checks.gate.api import diff, gate
+from oracle.checks.generate import calibrate, generate
+from oracle.checks.sweep.api import sweep
+from oracle.definitions.formula import LOGITS, define, relative_to, row
 from oracle.errors import OracleError
-from oracle.evaluation import Evaluation, evaluate
-from oracle.loading import import_path_restored
-from oracle.ops import OPS
-from oracle.progress import progress
-from oracle.report import Report, environment
-from oracle.request import Job, Names, checked_device, chosen_backends, listed, requested, resolve_backend, resolve_op
-from oracle.runner import Done, run_job
-from oracle.spec import Op, Scalar
-from oracle.workers import Isolation, Pool
+from oracle.expect.verdict import Verdict
+from oracle.report.report import Report
+from oracle.report.results import Finding, Result
+from oracle.run.workers import Isolation
+from oracle.spec.domains import (
+    DISTRIBUTION,
+    HARD_LABEL,
+    LABEL,
+    LOG_PROBABILITY,
+    NON_NEGATIVE,
+    POSITIVE,
+    PROBABILITY,
+    REAL,
+    SIGN,
+    Classes,
+    Interval,
+)
+from oracle.spec.limits import Limits, limits
+from oracle.spec.op import Op, Option, Tensor
 
-J = TypeVar("J", bound=Job)
-
-
-@import_path_restored()
-def compare(
-    op: Op | str | Sequence[Op | str] | None = None,
-    impl: Callable[..., Any] | str | None = None,
-    *,
-    backend: Names = None,
-    dtype: Names = None,
-    device: str | None = None,
-    strict: bool = False,
-    like: str | None = None,
-    seed: int = 0,
-    set: Mapping[str, Scalar] | None = None,
-    framework: str | None = None,
-    rename: Mapping[str, str] | None = None,
-    limits: Limits | Mapping[str, Any] | None = None,
-    values_only: bool = False,
-    all: bool = False,
-    impl_dir: str | Path | None = None,
-    inputs: str | Path | Mapping[str, Any] | None = None,
-    keys: Mapping[str, str] | None = None,
-    isolation: Isolation | None = None,
-    scheduler: str | None = None,
-) -> Report:
-    """Hold backends, or your function `impl`, against exact mathematics. The arguments are the command's flags.
-
-    It runs in this process, so that any function will do. With `isolation` or a Dask `scheduler` it runs in worker
-    processes, and `impl` has to be importable. `inputs` is a file of tensors, or a mapping of them.
-    """
-    settings = {"device": device, "strict": strict, "like": like, "seed": seed, "values_only": values_only}
-    own: dict[str, Any] = {"impl_dir": impl_dir, "framework": framework, "rename": rename, "limits": limits}
-    if inputs is not None:
-        from oracle.batches.jobs import compare_batch
-
-        if all:
-            raise OracleError("a batch is the input of one op; name it in place of --all")
-        arguments = {"impl": impl, "backend": backend, **own}
-        return compare_batch(op, inputs, keys or {}, dtype, set or {}, arguments, settings, isolation, scheduler)
-    if keys:
-        raise OracleError("--key names the tensors of a file; give the file with --inputs")
-    request = requested(op, impl, backend=backend, dtype=dtype, set=set, all=all, **own, **settings)  # type: ignore[arg-type]
-    skipped = {"skipped": dict(request.skipped)} if impl_dir else {}
-    return report_of(run_jobs(request.jobs, isolation, scheduler), **settings, set=dict(set or {}), **skipped)
-
-
-@import_path_restored()
-def run_jobs(
-    jobs: Sequence[J],
-    isolation: Isolation | None = None,
-    scheduler: str | None = None,
-    run: Callable[[J], Done] = run_job,
-) -> list[Done]:
-    """In the jobs' order."""
-
-    def finished() -> Iterator[tuple[int, Done]]:
-        if scheduler is not None:
-            from oracle.cluster import run_on_cluster
-
-            yield from run_on_cluster(run, jobs, scheduler, isolation)
-        elif isolation:
-            yield from Pool(run, jobs, isolation, lambda job: (job.op_name, job.backend_name))
-        else:
-            yield from enumerate(map(run, jobs))
-
-    # Closed at once, so that an interrupt stops the workers wherever it lands.
-    with contextlib.closing(finished()) as results:  # type: ignore[type-var]
-        done = dict(progress(results, len(jobs), "comparing"))
-    return [done[index] for index in range(len(jobs))]
-
-
-def report_of(done: Sequence[Done], **settings: Any) -> Report:
-    results = tuple(result for each in done for result in each.results)
-    return Report(results, tuple(sight for each in done for sight in each.sights), environment(**settings))
-
-
-@import_path_restored()
-def eval(
-    op: Op | str,
-    /,
-    *,
-    dtype: Any = "float64",
-    backend: Names = (),
-    impl: Callable[..., Any] | str | None = None,
-    framework: str | None = None,
-    device: str | None = None,
-    **arguments: Any,
-) -> Evaluation:
-    """The exact value, gradients and second derivatives of one call, and those of any backends that you name.
-
-    The arguments are the op's own, as numbers, lists or tensors, and are rounded to `dtype` first.
-    """
-    found = resolve_op(op)
-    case = case_from(found, arguments, DType.parse(dtype))
-    backends = chosen_backends(backend, impl, framework) if listed(backend) or impl else []
-    return evaluate(found, case, [resolve_backend(each) for each in backends], checked_device(device))
-
-
-def list_ops() -> list[dict[str, Any]]:
-    """Each op's name, aliases and backends."""
-    backends = [find_backend(name) for name in backend_names()]
-    return [
-        {
-            "name": name,
-            "aliases": [*op.aliases],
-            "backends": [each.name for each in backends if each.offers(op)],
-        }
-        for name, op in OPS.items()
-    ]
-
-
-def show(op: Op | str) -> Op:
-    """The op, which displays its formula, arguments and landmarks."""
-    return resolve_op(op)
+__all__ = [
+    "DISTRIBUTION",
+    "HARD_LABEL",
+    "LABEL",
+    "LOGITS",
+    "LOG_PROBABILITY",
+    "NON_NEGATIVE",
+    "POSITIVE",
+    "PROBABILITY",
+    "REAL",
+    "SIGN",
+    "Classes",
+    "Evaluation",
+    "Finding",
+    "Functions",
+    "Interval",
+    "Isolation",
+    "Limits",
+    "Op",
+    "Option",
+    "OracleError",
+    "Report",
+    "Result",
+    "Tensor",
+    "Verdict",
+    "calibrate",
+    "compare",
+    "define",
+    "diff",
+    "eval",
+    "gate",
+    "generate",
+    "limits",
+    "list_ops",
+    "relative_to",
+    "row",
+    "show",
+    "sweep",
+]

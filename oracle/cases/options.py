@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from oracle.case import Case
 from oracle.cases import points, values
-from oracle.cases.draw import Drawer
+from oracle.cases.covering import Row, pairwise
 from oracle.cases.plan import FIRST_ORDER, Plan, Setting
-from oracle.covering import Row, pairwise
-from oracle.dtypes import DType
-from oracle.units import COTANGENT
+from oracle.cases.sampler import Sampler
+from oracle.spec.case import Case
+from oracle.spec.dtypes import DType
+from oracle.spec.units import COTANGENT
 
 
 def options(plan: Plan) -> Iterator[Case]:
@@ -26,26 +26,26 @@ def options(plan: Plan) -> Iterator[Case]:
 def further_values(plan: Plan) -> Iterator[Case]:
     """For a floor, a fast path or an `int()` on an option. Beside 1, half precision loses the smallest."""
     least = plan.scope.dtype.eps * (plan.scope.dtype.numpy.itemsize <= 2)
-    real = (option for name, option in plan.form.options.items() if name in plan.toggles)
+    real = (option for name, option in plan.overload.options.items() if name in plan.toggles)
     settings = [{option.name: value} for option in real for value in option.further if not 0 < abs(value) < least]
     # A clamp whose two ends meet is a constant, which nobody asks of it.
-    apart = (each for each in settings if len(set(marks := plan.drawer("", each).landmarks)) == len(marks))
-    return (replace(case, kinds=FIRST_ORDER) for case in _at_landmarks(plan, apart))
+    apart = (each for each in settings if len(set(marks := plan.sampler("", each).landmarks)) == len(marks))
+    return (replace(case, modes=FIRST_ORDER) for case in _at_landmarks(plan, apart))
 
 
 def _at_landmarks(plan: Plan, settings: Iterable[Setting]) -> Iterator[Case]:
     for setting in settings:
-        if plan.valid(drawer := plan.drawer(setting, setting)):
-            yield plan.packed(points.edge_units(drawer, values.moderate))
+        if plan.valid(sampler := plan.sampler(setting, setting)):
+            yield plan.packed(points.edge_units(sampler, values.moderate))
 
 
 def combinations(plan: Plan) -> Iterator[Case]:
     """Every subset of the options under every reduction, with some weights zero and some labels ignored."""
     for turn, subset in enumerate(_subsets(plan)):
         for reduction in plan.reductions():
-            drawer = plan.drawer(subset, {**plan.on(subset, turn), **reduction}, width=4)
-            if plan.valid(drawer) and (len(subset) > 1 or drawer.options != plan.drawer("").options or subset):
-                case = plan.shaped(drawer, plan.form.batch(6))
+            sampler = plan.sampler(subset, {**plan.on(subset, turn), **reduction}, width=4)
+            if plan.valid(sampler) and (len(subset) > 1 or sampler.options != plan.sampler("").options or subset):
+                case = plan.shaped(sampler, plan.overload.batch(6))
                 yield _with_zero_weight(plan, case) if turn % 2 else case
     yield from _with_far_factors(plan)
 
@@ -53,9 +53,9 @@ def combinations(plan: Plan) -> Iterator[Case]:
 def plain_cotangents(plan: Plan) -> Iterator[Case]:
     """A kernel may skip its scaling at 1, as .backward() passes, and a mask on the losses makes ones and zeros."""
     for reduction in plan.reductions() if plan.cotangent not in plan.scope.pins else ():
-        case = plan.shaped(plan.drawer("plain cotangent", reduction), plan.form.batch(6))
+        case = plan.shaped(plan.sampler("plain cotangent", reduction), plan.overload.batch(6))
         pattern = np.resize([1.0, 0, 1, 0.5, 1], case.arrays[plan.cotangent].shape)
-        yield replace(case.updated({plan.cotangent: pattern}), kinds=FIRST_ORDER)
+        yield replace(case.updated({plan.cotangent: pattern}), modes=FIRST_ORDER)
 
 
 def pairs(plan: Plan) -> Iterator[Case]:
@@ -63,9 +63,9 @@ def pairs(plan: Plan) -> Iterator[Case]:
     levels: list[list[Setting]] = [[{}, *({name: value} for value in plan.tries(name))] for name in plan.toggles]
     levels.append(plan.reductions())
 
-    def drawer(row: Row) -> Drawer:
+    def sampler(row: Row) -> Sampler:
         setting = {name: value for each, at in zip(levels, row, strict=True) for name, value in each[at].items()}
-        return plan.drawer(setting, setting, width=4)
+        return plan.sampler(setting, setting, width=4)
 
     def place(name: str, setting: Setting) -> int:
         return 1 + plan.tries(name).index(setting[name]) if name in setting else 0
@@ -75,8 +75,8 @@ def pairs(plan: Plan) -> Iterator[Case]:
         for turn, subset in enumerate(_subsets(plan))
         for reduction in range(len(levels[-1]))
     ]
-    for row in pairwise(list(map(len, levels)), lambda row: plan.valid(drawer(row)), random.Random(0), had):
-        yield replace(plan.shaped(drawer(row), plan.form.batch(6)), kinds=FIRST_ORDER)
+    for row in pairwise(list(map(len, levels)), lambda row: plan.valid(sampler(row)), random.Random(0), had):
+        yield replace(plan.shaped(sampler(row), plan.overload.batch(6)), modes=FIRST_ORDER)
 
 
 def _subsets(plan: Plan) -> list[tuple[str, ...]]:
@@ -87,7 +87,7 @@ def _subsets(plan: Plan) -> list[tuple[str, ...]]:
 def _with_zero_weight(plan: Plan, case: Case) -> Case:
     changed = {}
     for name, array in case.tensors.items():
-        if plan.form.tensors[name].factor and array.size > 1 and name not in plan.scope.pins:
+        if plan.overload.tensors[name].factor and array.size > 1 and name not in plan.scope.pins:
             changed[name] = np.where(np.arange(array.size).reshape(array.shape) == 1, 0, array)
     return case.updated(changed)
 
@@ -97,10 +97,10 @@ def _with_far_factors(plan: Plan) -> Iterator[Case]:
     half = plan.scope.dtype is DType.FLOAT16
     gains = (2.0**-7, 32) if half else (2.0**-16, 2.0**18)
     for gain, reduction in zip(gains, itertools.cycle(plan.reductions()), strict=False):
-        drawer = plan.drawer(gain, {**plan.on(plan.toggles, 0), **reduction}, width=4)
-        keys = [each.name for each in drawer.tensors if each.factor and each.name not in plan.scope.pins]
+        sampler = plan.sampler(gain, {**plan.on(plan.toggles, 0), **reduction}, width=4)
+        keys = [each.name for each in sampler.tensors if each.factor and each.name not in plan.scope.pins]
         # The op's scale does not carry the cotangent of a row of outputs.
-        keys += [COTANGENT] * (not (half or plan.form.output or plan.form.backward))
-        if keys and plan.valid(drawer):
-            case = plan.shaped(drawer, plan.form.batch(6))
+        keys += [COTANGENT] * (not (half or plan.overload.output or plan.overload.backward))
+        if keys and plan.valid(sampler):
+            case = plan.shaped(sampler, plan.overload.batch(6))
             yield case.updated({key: case.arrays[key] * gain for key in keys})

@@ -7,20 +7,20 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from oracle.case import Case, Manner
 from oracle.cases import points
-from oracle.cases.draw import Drawer
+from oracle.cases.sampler import Sampler
 from oracle.cases.scope import Scope
-from oracle.constraints import option_violations, shape_violations
-from oracle.dtypes import DType
-from oracle.probe import Kind
-from oracle.spec import Scalar, Shape
-from oracle.units import COTANGENT, Units, described
+from oracle.spec.case import Case, Variant
+from oracle.spec.constraints import option_violations, shape_violations
+from oracle.spec.dtypes import DType
+from oracle.spec.op import Scalar, Shape
+from oracle.spec.quantity import Mode
+from oracle.spec.units import COTANGENT, Units, described
 
 #: Values of options, and True for each optional tensor that is passed.
 Setting: TypeAlias = Mapping[str, Scalar]
 
-FIRST_ORDER = (Kind.VALUE, Kind.GRAD)
+FIRST_ORDER = (Mode.VALUE, Mode.GRAD)
 _BULK_POINTS, _BULK_ROWS = 1 << 16, 1 << 13
 _EXACT_POINTS, _EXACT_ROWS = 3000, 192
 #: For a function that has to be called on one point at a time.
@@ -29,60 +29,60 @@ _SINGLE_POINTS = 512
 
 class Plan:
     def __init__(self, scope: Scope) -> None:
-        self.scope, self.form = scope, scope.form
+        self.scope, self.overload = scope, scope.overload
         #: The options and optional tensors to vary, beside the reduction.
         self.toggles = [name for name in scope.free if name != "reduction" and self.tries(name)]
         #: Where a case holds the incoming gradient: a backward op takes it as its first tensor.
-        self.cotangent = next(iter(self.form.tensors)) if self.form.backward else COTANGENT
+        self.cotangent = next(iter(self.overload.tensors)) if self.overload.backward else COTANGENT
 
-    def drawer(self, purpose: object, setting: Setting | None = None, width: int = 3) -> Drawer:
+    def sampler(self, purpose: object, setting: Setting | None = None, width: int = 3) -> Sampler:
         """Unreduced, unless the setting or a pin says otherwise."""
         setting = {**self.scope.reduced("none"), **(setting or {})}
-        present = [name for name in setting if name in self.form.tensors]
-        return Drawer(self.scope, self.scope.rng(purpose), self.scope.options(**setting), present, width)
+        present = [name for name in setting if name in self.overload.tensors]
+        return Sampler(self.scope, self.scope.rng(purpose), self.scope.options(**setting), present, width)
 
     def packed(self, units: Units, **fields: Any) -> Case:
         """A case in which no unit can mask another: if the call has to reduce, it is made one unit at a time."""
-        alone = self.form.summed(units.options) or self.form.ranks.stop == 1
-        batch = self.form.batch(len(units)) or (len(units),)
+        alone = self.overload.summed(units.options) or self.overload.ranks.stop == 1
+        batch = self.overload.batch(len(units)) or (len(units),)
         return Case.of(units, self.scope.dtype, batch, piece=1 if alone else None, **fields)
 
     def plain(self) -> Case:
         """An ordinary call, to learn what is offered at all."""
-        return self.shaped(self.drawer("plain"), self.form.batch(4))
+        return self.shaped(self.sampler("plain"), self.overload.batch(4))
 
-    def tour(self) -> Units:
+    def landmark_cases(self) -> Units:
         """The same whatever the seed, and with unit cotangents, for people to read."""
         scope = replace(self.scope, seed=0, free=tuple(set(self.scope.free) - {"ignore_index"}))
-        drawer = Plan(scope).drawer("tour", width=2)
-        parts = [points.tour_units(drawer), points.non_finite_units(drawer)]
+        sampler = Plan(scope).sampler("tour", width=2)
+        parts = [points.landmark_units(sampler), points.non_finite_units(sampler)]
         arrays = {key: np.concatenate([part.arrays[key] for part in parts]) for key in parts[0].arrays}
         for key, array in arrays.items():
-            tensor = described(self.form, key)
-            if key not in self.form.tensors or (tensor.factor and key not in scope.pins):
+            tensor = described(self.overload, key)
+            if key not in self.overload.tensors or (tensor.factor and key not in scope.pins):
                 arrays[key] = np.ones(array.shape) * (
                     np.arange(math.prod(array.shape[1:])).reshape(array.shape[1:]) == 0
                 )
-            elif self.form.shared(tensor, drawer.options):
+            elif self.overload.shared(tensor, sampler.options):
                 arrays[key] = np.broadcast_to(array[0], array.shape)
-        return Units(self.form, arrays, drawer.options)
+        return Units(self.overload, arrays, sampler.options)
 
     def numerics(self) -> Iterator[Case]:
         """Edge points and bulk points under the default options."""
-        edges = self.packed(points.edge_units(self.drawer("edges")))
+        edges = self.packed(points.edge_units(self.sampler("edges")))
         yield edges
         if not edges.piece:
-            yield replace(edges, manner=Manner.TRAINING, kinds=(Kind.VALUE,))
-        exact = self.scope.dtype is DType.FLOAT64 or self.form.stable is None or edges.piece
-        if self.form.main.core:
+            yield replace(edges, variant=Variant.TRAINING, modes=(Mode.VALUE,))
+        exact = self.scope.dtype is DType.FLOAT64 or self.overload.stable is None or edges.piece
+        if self.overload.main.core:
             count = max(16, (_EXACT_ROWS if exact else _BULK_ROWS) // self.scope.limits.multiple)
         else:
             count = _SINGLE_POINTS if edges.piece else _EXACT_POINTS if exact else _BULK_POINTS
-        units = points.bulk_units(self.drawer("bulk", width=min(5, self.form.widest)), count)
-        yield self.packed(units, bulk=not exact, kinds=FIRST_ORDER if edges.piece else tuple(Kind))
+        units = points.bulk_units(self.sampler("bulk", width=min(5, self.overload.widest)), count)
+        yield self.packed(units, bulk=not exact, modes=FIRST_ORDER if edges.piece else tuple(Mode))
 
     def tries(self, name: str) -> tuple[Scalar, ...]:
-        return self.form.options[name].tries if name in self.form.options else (True,)
+        return self.overload.options[name].tries if name in self.overload.options else (True,)
 
     def on(self, names: Any, turn: int) -> Setting:
         return {name: self.tries(name)[turn % len(self.tries(name))] for name in names}
@@ -90,24 +90,24 @@ class Plan:
     def reductions(self) -> list[Setting]:
         if "reduction" not in self.scope.free:
             return [{}]
-        return [{"reduction": value} for value in self.form.options["reduction"].values]
+        return [{"reduction": value} for value in self.overload.options["reduction"].values]
 
     def default_reduction(self) -> Setting:
         return self.reductions()[0]
 
-    def valid(self, drawer: Drawer) -> bool:
-        return not any(option_violations(self.form, drawer.options))
+    def valid(self, sampler: Sampler) -> bool:
+        return not any(option_violations(self.overload, sampler.options))
 
     def case(self, units: Units, batch: Shape, **fields: Any) -> Case:
         return Case.of(units.take(slice(math.prod(batch))), self.scope.dtype, batch, **fields)
 
-    def shaped(self, drawer: Drawer, batch: Shape) -> Case:
-        units = drawer.units(max(1, math.prod(batch)))
+    def shaped(self, sampler: Sampler, batch: Shape) -> Case:
+        units = sampler.units(max(1, math.prod(batch)))
         try:
             case = self.case(units, batch)
         except np.exceptions.AxisError:
             case = None
-        if case is None or any(shape_violations(self.form, case.tensors, case.options)):
+        if case is None or any(shape_violations(self.overload, case.tensors, case.options)):
             # The options name an axis that this rank lacks.
             return self.case(units, (*batch, 1))
         return case

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from oracle.case import Case, Manner
-from oracle.declared import Limits
-from oracle.dtypes import DType
-from oracle.spec import Form, Options, Scalar
-from oracle.units import per_unit
+from oracle.spec.case import Case, Variant
+from oracle.spec.dtypes import DType
+from oracle.spec.limits import Limits
+from oracle.spec.op import Options, Overload, Scalar
+from oracle.spec.units import per_unit
 
-LAYOUTS = (Manner.STRIDED, Manner.TRANSPOSED, Manner.CHANNELS_LAST, Manner.MISMATCHED, Manner.EXPANDED)
+LAYOUTS = (Variant.STRIDED, Variant.TRANSPOSED, Variant.CHANNELS_LAST, Variant.MISMATCHED, Variant.EXPANDED)
 #: A case that is called one unit at a time keeps this many.
 _MOST_CALLS = 2048
 
@@ -22,12 +22,12 @@ _MOST_CALLS = 2048
 class _Unbatched(Case):
     def pieces(self) -> list[Case]:
         lone = (self.units.take([row]) for row in range(len(self.units)))
-        return [Case.of(units, self.dtype, (), manner=self.manner, kinds=self.kinds) for units in lone]
+        return [Case.of(units, self.dtype, (), variant=self.variant, modes=self.modes) for units in lone]
 
 
 @dataclass(frozen=True)
 class Scope:
-    form: Form
+    overload: Overload
     dtype: DType
     seed: int = 0
     #: The options and optional tensors that cases may vary.
@@ -45,42 +45,44 @@ class Scope:
     def options(self, **changes: Scalar) -> Options:
         """The defaults, with the changes that this scope allows."""
         allowed = {name: value for name, value in changes.items() if name in self.free}
-        stand_ins = {name: self.form.options[name].tries[0] for name in self.always if name in self.form.options}
+        stand_ins = {
+            name: self.overload.options[name].tries[0] for name in self.always if name in self.overload.options
+        }
         chosen = {**stand_ins, **allowed, **self.pins}
-        return {name: chosen.get(name, value) for name, value in self.form.defaults.items()}
+        return {name: chosen.get(name, value) for name, value in self.overload.defaults.items()}
 
     def gaps(self, pinned: Collection[str]) -> dict[str, str]:
         """What is never tried, and why, beside that which the user has `pinned`."""
         found: dict[str, str] = {}
-        for name in (name for name in self.form.optional if name not in (*pinned, *self.form.selectors)):
+        for name in (name for name in self.overload.optional if name not in (*pinned, *self.overload.selectors)):
             if name in self.always:
-                found |= {f"{name}=None": "not its default"} if name in self.form.options else {}
+                found |= {f"{name}=None": "not its default"} if name in self.overload.options else {}
             elif name not in self.free:
                 found[name] = f"held at {self.pins[name]!r}" if name in self.pins else f"takes no {name}"
         return found
 
     def reduced(self, reduction: str) -> dict[str, Scalar]:
         """The option that asks for a reduction, in the op's own spelling."""
-        values = self.form.options["reduction"].values if "reduction" in self.form.options else ()
+        values = self.overload.options["reduction"].values if "reduction" in self.overload.options else ()
         spelled = [{"reduction": each} for each in values]
-        return next((each for each in spelled if self.form.reduction(each) == reduction), {})
+        return next((each for each in spelled if self.overload.reduction(each) == reduction), {})
 
     def width(self, wanted: int) -> int:
-        return -(-wanted // self.limits.multiple) * self.limits.multiple if self.form.main.core else 1
+        return -(-wanted // self.limits.multiple) * self.limits.multiple if self.overload.main.core else 1
 
     def excess(self, case: Case) -> str | None:
         """The declared limit that the case is outside of, if any."""
-        main, limits = case.arrays[self.form.main.name], self.limits
+        main, limits = case.arrays[self.overload.main.name], self.limits
         # First, as it is the one limit that costs points, where the others only reshape them.
         if limits.range and not self.in_range(case).all():
             return "range"
-        if limits.contiguous and case.manner in LAYOUTS:
+        if limits.contiguous and case.variant in LAYOUTS:
             return "contiguous"
         if limits.ndim and main.ndim - len(case.batch) * isinstance(case, _Unbatched) not in limits.ndim:
             return "ndim"
-        if limits.dtypes and case.manner.mixed:
+        if limits.dtypes and case.variant.mixed:
             return "dtypes"
-        last = case.units.width if self.form.main.core else case.piece or math.prod(main.shape[-1:])
+        last = case.units.width if self.overload.main.core else case.piece or math.prod(main.shape[-1:])
         return "multiple" if last % limits.multiple else None
 
     def in_range(self, case: Case) -> np.ndarray:
@@ -95,9 +97,9 @@ class Scope:
         if self.excess(case) is None:
             return case
         index = np.flatnonzero(self.in_range(case))
-        multiple = 1 if self.form.main.core else self.limits.multiple
-        ranks = [ndim - len(self.form.main.core) for ndim in self.limits.ndim] or [max(len(case.batch), 1)]
-        rank = min((rank for rank in ranks if rank in self.form.ranks), key=lambda rank: rank or 9, default=None)
+        multiple = 1 if self.overload.main.core else self.limits.multiple
+        ranks = [ndim - len(self.overload.main.core) for ndim in self.limits.ndim] or [max(len(case.batch), 1)]
+        rank = min((rank for rank in ranks if rank in self.overload.ranks), key=lambda rank: rank or 9, default=None)
         if not len(index) or rank is None:
             return None
         if not rank:
@@ -116,7 +118,7 @@ class Scope:
     def _one_by_one(self, case: Case, index: np.ndarray) -> Case | None:
         """For an implementation that takes no batch axis."""
         units = case.units.take(index[:_MOST_CALLS])
-        fields: dict[str, Any] = {"manner": case.manner, "kinds": case.kinds, "bulk": case.bulk}
+        fields: dict[str, Any] = {"variant": case.variant, "modes": case.modes, "bulk": case.bulk}
         if len(units) == 1:
             fitted = Case.of(units, case.dtype, (), **fields)
         else:

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from oracle.case import Case, Manner
 from oracle.cases import points
-from oracle.cases.draw import Drawer
 from oracle.cases.plan import FIRST_ORDER, Plan, Setting
-from oracle.constraints import violations
-from oracle.domains import Classes
-from oracle.dtypes import DType
-from oracle.probe import Kind, Probe
-from oracle.spec import Batching, Shape
-from oracle.units import direction
+from oracle.cases.sampler import Sampler
+from oracle.spec.case import Case, Variant
+from oracle.spec.constraints import violations
+from oracle.spec.domains import Classes
+from oracle.spec.dtypes import DType
+from oracle.spec.op import Batching, Shape
+from oracle.spec.quantity import Mode, Quantity
+from oracle.spec.units import direction
 
 #: One past, one short of, and a whole number of the usual vector and block widths.
 _LENGTHS = (7, 33, 127, 1024, 1025)
@@ -34,63 +34,63 @@ def structures(plan: Plan) -> Iterator[Case]:
     settings = itertools.cycle([{**everything, **mean}, mean, everything, {}])
     batches: list[Shape] = [(), (), (1,), (2, 3), (3, 3), (3, 1), (2, 3, 2), (2, 1, 2, 3)]
     for batch, setting in zip(batches, settings, strict=False):
-        if len(batch) in plan.form.ranks:
-            yield plan.shaped(plan.drawer(batch, setting), batch)
+        if len(batch) in plan.overload.ranks:
+            yield plan.shaped(plan.sampler(batch, setting), batch)
     for reduction, batch in zip(plan.reductions(), itertools.cycle([(0,), (2, 0)]), strict=False):
-        if plan.form.empty and plan.form.ranks.stop > 1:
+        if plan.overload.empty and plan.overload.ranks.stop > 1:
             yield plan.shaped(
-                plan.drawer(batch, reduction),
-                batch if len(batch) in plan.form.ranks else plan.form.batch(0),
+                plan.sampler(batch, reduction),
+                batch if len(batch) in plan.overload.ranks else plan.overload.batch(0),
             )
     yield from _deep_batches(plan)
     yield from _broadcasts(plan, everything)
     yield from _all_ignored(plan, everything)
     for length, setting in zip(_LENGTHS, ({}, mean, {}, mean, mean), strict=True):
-        yield _repeating(plan, plan.drawer(length, setting), plan.form.batch(length))
+        yield _repeating(plan, plan.sampler(length, setting), plan.overload.batch(length))
     for width, setting in zip(_WIDTHS, itertools.cycle([mean, everything]), strict=False):
-        if plan.form.main.core and width <= plan.form.widest:
-            units = points.wide_units(plan.drawer(width, setting, width), 3 if width < 1000 else 2)
-            yield plan.case(units, plan.form.batch(len(units)), kinds=tuple(Kind) if width < 100 else FIRST_ORDER)
-    if "reduction" in plan.form.options:
-        yield _repeating(plan, plan.drawer("sum", plan.scope.reduced("sum")), plan.form.batch(4099))
+        if plan.overload.main.core and width <= plan.overload.widest:
+            units = points.wide_units(plan.sampler(width, setting, width), 3 if width < 1000 else 2)
+            yield plan.case(units, plan.overload.batch(len(units)), modes=tuple(Mode) if width < 100 else FIRST_ORDER)
+    if "reduction" in plan.overload.options:
+        yield _repeating(plan, plan.sampler("sum", plan.scope.reduced("sum")), plan.overload.batch(4099))
     if everything:
-        yield _repeating(plan, plan.drawer("chunks", {**everything, **mean}), plan.form.batch(4099))
+        yield _repeating(plan, plan.sampler("chunks", {**everything, **mean}), plan.overload.batch(4099))
 
 
 def buckets(plan: Plan) -> Iterator[Case]:
     """A row in each binade of widths, as kernels choose their code by the next power of two."""
-    rows = sum(bool(each.core) and each.name in plan.form.required for each in plan.form.tensors.values())
-    for width in _BUCKETS if plan.form.main.core else ():
-        if width <= min(plan.form.widest, _BUCKETS[-1] // rows**2):
-            drawer = plan.drawer(width, plan.default_reduction(), width)
-            yield plan.case(points.wide_units(drawer, 1), plan.form.batch(1), kinds=FIRST_ORDER)
+    rows = sum(bool(each.core) and each.name in plan.overload.required for each in plan.overload.tensors.values())
+    for width in _BUCKETS if plan.overload.main.core else ():
+        if width <= min(plan.overload.widest, _BUCKETS[-1] // rows**2):
+            sampler = plan.sampler(width, plan.default_reduction(), width)
+            yield plan.case(points.wide_units(sampler, 1), plan.overload.batch(1), modes=FIRST_ORDER)
 
 
 def accumulations(plan: Plan) -> Iterator[Case]:
     """Sums long enough to expose a narrow accumulator."""
-    if plan.form.main.core and (width := min(plan.form.widest, 50257)) > _WIDTHS[-1]:
-        exact = plan.scope.dtype is DType.FLOAT64 or plan.form.stable is None
-        units = points.wide_units(plan.drawer("wide", width=4099 if exact else width), 2 if exact else 4)
+    if plan.overload.main.core and (width := min(plan.overload.widest, 50257)) > _WIDTHS[-1]:
+        exact = plan.scope.dtype is DType.FLOAT64 or plan.overload.stable is None
+        units = points.wide_units(plan.sampler("wide", width=4099 if exact else width), 2 if exact else 4)
         # The slope by the partner of a masked logit is infinite, which only exact arithmetic can tell.
-        focus = Probe(Kind.GRAD, plan.form.main.name) if plan.form.main.masked and not exact else None
-        yield plan.case(units, plan.form.batch(len(units)), kinds=FIRST_ORDER, bulk=not exact, focus=focus)
-    if "reduction" in plan.form.options and plan.form.ranks.stop > 1:
+        focus = Quantity(Mode.GRAD, plan.overload.main.name) if plan.overload.main.masked and not exact else None
+        yield plan.case(units, plan.overload.batch(len(units)), modes=FIRST_ORDER, bulk=not exact, focus=focus)
+    if "reduction" in plan.overload.options and plan.overload.ranks.stop > 1:
         mean = plan.default_reduction()
-        length = _LONG // (1 if plan.form.widest > _WIDTHS[-1] else 16) // plan.scope.width(1)
-        yield _repeating(plan, plan.drawer("long", mean, width=2), plan.form.batch(length))
+        length = _LONG // (1 if plan.overload.widest > _WIDTHS[-1] else 16) // plan.scope.width(1)
+        yield _repeating(plan, plan.sampler("long", mean, width=2), plan.overload.batch(length))
         yield from _tiled(plan)
         yield from _large_terms(plan)
-        if plan.form.main.core and 2 in plan.form.ranks:
-            yield _repeating(plan, plan.drawer("deep", {**plan.on(plan.toggles, 0), **mean}, 2), (2, length // 4))
+        if plan.overload.main.core and 2 in plan.overload.ranks:
+            yield _repeating(plan, plan.sampler("deep", {**plan.on(plan.toggles, 0), **mean}, 2), (2, length // 4))
     else:
-        yield _repeating(plan, plan.drawer("long", width=2), plan.form.batch(min(_LONG, 70001)))
+        yield _repeating(plan, plan.sampler("long", width=2), plan.overload.batch(min(_LONG, 70001)))
 
 
-def _repeating(plan: Plan, drawer: Drawer, batch: Shape) -> Case:
+def _repeating(plan: Plan, sampler: Sampler, batch: Shape) -> Case:
     count = math.prod(batch)
-    units = drawer.units(min(count, _PERIOD)).take(np.arange(count) % _PERIOD)
-    case = plan.case(units, batch, kinds=FIRST_ORDER)
-    if count > 1 << 14 and plan.form.reduction(case.options) not in ("none", "sum"):
+    units = sampler.units(min(count, _PERIOD)).take(np.arange(count) % _PERIOD)
+    case = plan.case(units, batch, modes=FIRST_ORDER)
+    if count > 1 << 14 and plan.overload.reduction(case.options) not in ("none", "sum"):
         # As under loss scaling: otherwise the gradient of a long mean is subnormal in float16.
         return case.updated({plan.cotangent: case.arrays[plan.cotangent] * 1024})
     return case
@@ -100,38 +100,38 @@ def _tiled(plan: Plan) -> Iterator[Case]:
     """A mean of millions. In float16 it would overflow, and float64 accumulators are not narrow."""
     if plan.scope.dtype not in (DType.BFLOAT16, DType.FLOAT32):
         return
-    case = _repeating(plan, plan.drawer("tiled", plan.default_reduction(), width=2), plan.form.batch(8))
-    main = plan.form.main
+    case = _repeating(plan, plan.sampler("tiled", plan.default_reduction(), width=2), plan.overload.batch(8))
+    main = plan.overload.main
     along_first_axis = 0 not in main.core_axes(case.arrays[main.name].ndim, case.options)
-    mean = plan.form.summed(case.options) and plan.form.reduction(case.options) == "mean"
+    mean = plan.overload.summed(case.options) and plan.overload.reduction(case.options) == "mean"
     if mean and along_first_axis:
-        yield replace(case, manner=Manner.TILED)
+        yield replace(case, variant=Variant.TILED)
 
 
 def _large_terms(plan: Plan) -> Iterator[Case]:
     """Means that float16 holds, though it does not hold the sum of one block. The smaller gain is for squares."""
     if plan.scope.dtype is not DType.FLOAT16:
         return
-    case = _repeating(plan, plan.drawer("large", plan.default_reduction(), width=2), plan.form.batch(4099))
-    main = plan.form.main
-    for gain in (16, 1024) if plan.form.summed(case.options) and main.name not in plan.scope.pins else ():
+    case = _repeating(plan, plan.sampler("large", plan.default_reduction(), width=2), plan.overload.batch(4099))
+    main = plan.overload.main
+    for gain in (16, 1024) if plan.overload.summed(case.options) and main.name not in plan.scope.pins else ():
         larger = case.updated({main.name: plan.scope.dtype.round(case.arrays[main.name] * gain)})
-        if not (larger.units.non_finite.any() or violations(plan.form, larger.tensors, larger.options)):
+        if not (larger.units.non_finite.any() or violations(plan.overload, larger.tensors, larger.options)):
             yield larger
 
 
 def _deep_batches(plan: Plan) -> Iterator[Case]:
     """Each reduction, and each value of `dim`, where several batch axes tell them apart."""
     # A call without options often takes a path of its own.
-    for reduction in plan.reductions() if plan.toggles and 3 in plan.form.ranks else ():
-        if plan.form.reduction(reduction) != "none":
-            yield plan.shaped(plan.drawer("plain axes", reduction), (2, 3, 4))
-    others = [each for each in plan.reductions()[1:] if plan.form.reduction(each) != "none"]
+    for reduction in plan.reductions() if plan.toggles and 3 in plan.overload.ranks else ():
+        if plan.overload.reduction(reduction) != "none":
+            yield plan.shaped(plan.sampler("plain axes", reduction), (2, 3, 4))
+    others = [each for each in plan.reductions()[1:] if plan.overload.reduction(each) != "none"]
     dims = [{"dim": dim} for dim in plan.tries("dim")] if "dim" in plan.toggles else []
     for setting, batch in [*itertools.product(others + dims, [(2, 3, 4)]), *itertools.product(dims, [(3, 2)])]:
-        drawer = plan.drawer("three axes", {**plan.on(plan.toggles, 1), **setting})
-        if len(batch) in plan.form.ranks and plan.valid(drawer):
-            yield plan.shaped(drawer, batch)
+        sampler = plan.sampler("three axes", {**plan.on(plan.toggles, 1), **setting})
+        if len(batch) in plan.overload.ranks and plan.valid(sampler):
+            yield plan.shaped(sampler, batch)
 
 
 def _broadcasts(plan: Plan, everything: Setting) -> Iterator[Case]:
@@ -144,20 +144,20 @@ def _broadcasts(plan: Plan, everything: Setting) -> Iterator[Case]:
         (3, np.s_[0, :, :1]),
     ]
     for (rank, cut), reduction in zip(cuts, itertools.cycle(plan.reductions()), strict=False):
-        drawer = plan.drawer("broadcast", {**everything, **reduction})
+        sampler = plan.sampler("broadcast", {**everything, **reduction})
         kinds = (Batching.BROADCAST, Batching.ONE_AXIS) if cut in (np.s_[:, :1], np.s_[:1]) else (Batching.BROADCAST,)
-        names = [each.name for each in drawer.tensors if each.batching in kinds]
-        if names and rank in plan.form.ranks:
+        names = [each.name for each in sampler.tensors if each.batching in kinds]
+        if names and rank in plan.overload.ranks:
             # A square batch, so that broadcasting along the wrong axis raises nothing and has to be seen.
-            case = plan.shaped(drawer, (3, 3) if rank == 2 else (2, 2, 2))
+            case = plan.shaped(sampler, (3, 3) if rank == 2 else (2, 2, 2))
             keys = [key for name in names for key in (name, direction(name)) if key in case.arrays]
             yield case.updated({key: np.asarray(case.arrays[key][cut]) for key in keys})
 
 
 def _all_ignored(plan: Plan, everything: Setting) -> Iterator[Case]:
-    target = plan.form.tensors.get("target")
+    target = plan.overload.tensors.get("target")
     for reduction in plan.reductions():
-        drawer = plan.drawer("ignored", {**everything, **reduction})
-        if target and drawer.ignores and (isinstance(target.domain, Classes) or not target.core):
-            case = plan.shaped(drawer, plan.form.batch(3))
-            yield case.updated({"target": np.full_like(case.arrays["target"], drawer.options["ignore_index"])})
+        sampler = plan.sampler("ignored", {**everything, **reduction})
+        if target and sampler.ignores and (isinstance(target.domain, Classes) or not target.core):
+            case = plan.shaped(sampler, plan.overload.batch(3))
+            yield case.updated({"target": np.full_like(case.arrays["target"], sampler.options["ignore_index"])})

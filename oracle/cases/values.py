@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from oracle.domains import Interval
-from oracle.dtypes import Array, DType
-from oracle.spec import Shape
+from oracle.spec.domains import Interval
+from oracle.spec.dtypes import Array, DType
+from oracle.spec.op import Shape
 
 _ROUND = (0, 0.25, 0.5, 1, 1.5, 2, 3, 4, 5, 6, 8, 10, 15, 20, 30, 50, 100)
 _DECADES = (*range(-12, 13), -30, -20, -16, 16, 20, 30, -300, -100, -50, 50, 100, 300)

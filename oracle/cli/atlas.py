@@ -15,8 +15,8 @@ def atlas(
     ] = "atlas.md",
 ) -> None:
     """Write a run's findings and conventions as Markdown."""
+    from oracle.checks.gate.saved import read_report
     from oracle.files import write_atomically
-    from oracle.gating.saved import read_report
     from oracle.render import atlas as pages
     from oracle.render.console import printable
 

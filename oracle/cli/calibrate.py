@@ -28,9 +28,9 @@ def calibrate(
     memory: flags.Memory = None,
 ) -> int:
     """Check that valid calls run, and that invalid ones raise."""
-    from oracle.generation import api
+    from oracle import api
     from oracle.render.calibration import render
-    from oracle.workers import Isolation
+    from oracle.run.workers import Isolation
 
     flags.check_writable(json)
     calibration = api.calibrate(

@@ -45,7 +45,7 @@ def compare(
     from oracle import api
     from oracle.render.console import printable
     from oracle.render.report import render
-    from oracle.workers import Isolation
+    from oracle.run.workers import Isolation
 
     flags.check_writable(json, html, kept=[inputs, impl and impl.rpartition(":")[0]])
     with flags.stdout_kept_clear():

@@ -8,7 +8,9 @@ from oracle.cli import options as flags
 from oracle.errors import OracleError
 
 if TYPE_CHECKING:
-    from oracle.gating.outcome import Outcome
+    from oracle.checks.gate.report import GateReport
+
+    pass
 
 Junit = Annotated[str | None, Option("--junit", metavar="PATH", help="Write JUnit XML there.")]
 Markdown = Annotated[str | None, Option("--markdown", metavar="PATH", help="Write a summary for GitHub there.")]
@@ -30,9 +32,9 @@ def gate(
     memory: flags.Memory = None,
 ) -> int:
     """Fail on what is new or worse than the baseline."""
-    from oracle.gating import api
-    from oracle.gating.config import load_config
-    from oracle.workers import Isolation
+    from oracle import api
+    from oracle.checks.gate.config import load_config
+    from oracle.run.workers import Isolation
 
     loaded = load_config(config)
     _check_outputs(json, junit, markdown, html, kept=[loaded.path, baseline or loaded.baseline])
@@ -52,7 +54,7 @@ def diff(
     verbose: flags.Verbose = False,
 ) -> int:
     """Show what changed between two runs."""
-    from oracle.gating import api
+    from oracle import api
 
     _check_outputs(json, junit, markdown, kept=[before, after])
     return _deliver(api.diff(before, after), json, junit, markdown, verbose)
@@ -66,7 +68,7 @@ def _check_outputs(
     flags.check_writable(json, junit, markdown, *others, kept=kept)
 
 
-def _deliver(outcome: "Outcome", json: str | None, junit: str | None, markdown: str | None, verbose: bool) -> int:
+def _deliver(outcome: "GateReport", json: str | None, junit: str | None, markdown: str | None, verbose: bool) -> int:
     from oracle.files import write_atomically
     from oracle.render.gate import render
 

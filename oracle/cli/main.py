@@ -12,7 +12,7 @@ import typer
 
 from oracle import cli
 from oracle.errors import OracleError
-from oracle.garbage import rare_collections
+from oracle.run.garbage import rare_collections
 
 app = typer.Typer(
     help="Check a loss or an activation against exact mathematics, in value and in gradient.",

@@ -22,17 +22,17 @@ def evaluate(
     json: flags.Json = None,
 ) -> None:
     """The exact value and derivatives of one call, beside the backends'."""
-    from oracle.arguments import case_from
-    from oracle.dtypes import DType
-    from oracle.evaluation import evaluate
+    from oracle.checks.evaluation import evaluate
     from oracle.render.evaluation import render
-    from oracle.request import (
+    from oracle.run.request import (
         checked_device,
         chosen_backends,
         installed_defaults,
         resolve_backend,
         resolve_op,
     )
+    from oracle.spec.arguments import case_from
+    from oracle.spec.dtypes import DType
 
     flags.check_writable(json)
     with contextlib.redirect_stdout(sys.stderr):
@@ -47,7 +47,7 @@ def list_ops(json: flags.Json = None) -> None:
     """Every op, with its other names and its backends."""
     from oracle import api
     from oracle.render.op import render_list
-    from oracle.report import to_json
+    from oracle.report.report import to_json
 
     ops = api.list_ops()
     flags.emit(lambda: render_list(ops), json, lambda: to_json({"ops": ops}))
@@ -57,21 +57,21 @@ def show(op: OpName, json: flags.Json = None) -> None:
     """An op's formula, arguments and landmarks."""
     from oracle import api
     from oracle.render.op import argument_rows, render
-    from oracle.report import to_json
-    from oracle.spec import invoke
+    from oracle.report.report import to_json
+    from oracle.spec.op import invoke
 
     found = api.show(op)
     backends: list[str] = next((each["backends"] for each in api.list_ops() if each["name"] == found.name), [])
-    forms = [
+    overloads = [
         {
-            "label": form.label,
-            "arguments": [dict(zip(("name", "values", "notes"), row, strict=True)) for row in argument_rows(form)],
-            "landmarks": list(invoke(form.landmarks, form.defaults)),
+            "label": overload.label,
+            "arguments": [dict(zip(("name", "values", "notes"), row, strict=True)) for row in argument_rows(overload)],
+            "landmarks": list(invoke(overload.landmarks, overload.defaults)),
         }
-        for form in found.forms
+        for overload in found.overloads
     ]
     document = {"name": found.name, "aliases": found.aliases, "formula": found.formula, "backends": backends}
-    flags.emit(lambda: render(found, backends), json, lambda: to_json({**document, "forms": forms}))
+    flags.emit(lambda: render(found, backends), json, lambda: to_json({**document, "forms": overloads}))
 
 
 COMMANDS = {"eval": evaluate, "list": list_ops, "show": show}

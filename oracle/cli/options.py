@@ -47,7 +47,7 @@ Memory = Annotated[float | None, _option("--max-memory", "GB", "For each worker.
 
 
 def assignments(texts: Sequence[str] | None) -> dict[str, Any]:
-    from oracle.literals import parse_assignment
+    from oracle.spec.literals import parse_assignment
 
     pairs = [parse_assignment(text) for text in texts or ()]
     for index, (name, _) in enumerate(pairs):

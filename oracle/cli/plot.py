@@ -12,7 +12,7 @@ from oracle.errors import OracleError
 _FORMATS = ("png", "svg", "pdf")
 
 
-class Kind(StrEnum):
+class PlotKind(StrEnum):
     ERRORS = "errors"
     LANDMARK = "landmark"
     HEATMAP = "heatmap"
@@ -21,19 +21,19 @@ class Kind(StrEnum):
 
 #: The plot that each flag belongs to.
 _OWNERS = {
-    "range": Kind.ERRORS,
-    "at": Kind.LANDMARK,
-    "span": Kind.LANDMARK,
-    "against": Kind.HEATMAP,
-    "quantity": Kind.HEATMAP,
-    "all": Kind.OVERVIEW,
+    "range": PlotKind.ERRORS,
+    "at": PlotKind.LANDMARK,
+    "span": PlotKind.LANDMARK,
+    "against": PlotKind.HEATMAP,
+    "quantity": PlotKind.HEATMAP,
+    "all": PlotKind.OVERVIEW,
 }
 
 
 def plot(
     ops: Annotated[list[str] | None, Argument(metavar="OP", help="A name from `list`, or FILE.py:NAME.")] = None,
     kind: Annotated[
-        Kind | None,
+        PlotKind | None,
         Option("--kind", case_sensitive=False, help="Default: errors, or the plot that a flag below is for."),
     ] = None,
     output: Annotated[
@@ -63,19 +63,19 @@ def plot(
     from oracle import plot as plots
     from oracle.files import write_atomically
     from oracle.render.console import printable
-    from oracle.request import listed, resolve_op
-    from oracle.workers import Isolation
+    from oracle.run.request import listed, resolve_op
+    from oracle.run.workers import Isolation
 
     given = (ends and _ends(ends), at, span, against, quantity, every or None)
     own: dict[str, Any] = {name: value for name, value in zip(_OWNERS, given, strict=True) if value is not None}
     names = listed(ops)
-    kind = kind or next(map(_OWNERS.__getitem__, own), Kind.OVERVIEW if len(names) > 1 else Kind.ERRORS)
+    kind = kind or next(map(_OWNERS.__getitem__, own), PlotKind.OVERVIEW if len(names) > 1 else PlotKind.ERRORS)
     if stray := [name for name in own if _OWNERS[name] is not kind]:
         raise OracleError(f"--{stray[0]} is for the {_OWNERS[stray[0]]} plot, not {kind}; drop it, or change --kind")
     if not (names or every):
         raise OracleError("no op to plot; name one, as in `plot bce_with_logits`")
     with flags.stdout_kept_clear():
-        path = output or f"{'' if kind is Kind.OVERVIEW else resolve_op(names[0]).name + '-'}{kind}.png"
+        path = output or f"{'' if kind is PlotKind.OVERVIEW else resolve_op(names[0]).name + '-'}{kind}.png"
         if (format := Path(path).suffix.lower().removeprefix(".")) not in _FORMATS:
             raise OracleError(f"cannot tell a format from {path}; end it with .png, .svg or .pdf")
         flags.check_writable(path)

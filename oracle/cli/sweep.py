@@ -41,9 +41,9 @@ def sweep(
     memory: flags.Memory = None,
 ) -> int:
     """Check a pointwise op at every bit pattern of its input."""
+    from oracle import api
     from oracle.render.sweep import render
-    from oracle.sweeping import api
-    from oracle.workers import Isolation
+    from oracle.run.workers import Isolation
 
     if resume and no_resume:
         raise OracleError("--resume and --no-resume contradict each other; drop one")

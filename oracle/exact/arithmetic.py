@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import flint
 import numpy as np
 
-from oracle.dtypes import Array
+from oracle.spec.dtypes import Array
 
 #: Infinity stands in as 2 to this power: so large that its product with the smallest float64 still overflows,
 #: yet finite, so that 0 * inf is 0 and results at infinite inputs are limits.

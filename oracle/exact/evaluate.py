@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from oracle.dtypes import Array, DType
 from oracle.errors import OracleError, summary
 from oracle.exact.arithmetic import Arithmetic, balls, lift
 from oracle.exact.number import Real, gradient, real, stack
-from oracle.exact.run import Fork, Run, anywhere, current
-from oracle.probe import VALUE, Kind, Probe
-from oracle.spec import Form
-from oracle.units import COTANGENT, Units, direction
+from oracle.exact.state import Fork, PassState, anywhere, current
+from oracle.spec.dtypes import Array, DType
+from oracle.spec.op import Overload
+from oracle.spec.quantity import VALUE, Mode, Quantity
+from oracle.spec.units import COTANGENT, Units, direction
 
 #: Bits of working precision. 1,280 resolves 1 + the smallest float64.
 LADDER = (192, 448, 1280, 2560, 5120, 10240)
@@ -31,27 +31,27 @@ def points_first(array: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Points:
+class ExactPoints:
     """Units that share their integer arguments, with their reals as (*core, points) arrays of exact numbers."""
 
-    form: Form
+    overload: Overload
     reals: Mapping[str, Array]
     constants: Mapping[str, Any]
 
     @classmethod
-    def of(cls, units: Units, arithmetic: Arithmetic) -> "Points":
+    def of(cls, units: Units, arithmetic: Arithmetic) -> "ExactPoints":
         reals, constants = {}, dict[str, Any](units.options)
         for key, array in units.arrays.items():
             if array.dtype.kind == "f":
                 reals[key] = lift(arithmetic, points_last(array))
             else:
                 constants[key] = array[0].tolist()
-        return cls(units.form, reals, constants)
+        return cls(units.overload, reals, constants)
 
     def __len__(self) -> int:
-        return int(self.reals[self.form.main.name].shape[-1])
+        return int(self.reals[self.overload.main.name].shape[-1])
 
-    def take(self, index: Array) -> "Points":
+    def take(self, index: Array) -> "ExactPoints":
         return replace(self, reals={key: array[..., index] for key, array in self.reals.items()})
 
 
@@ -64,39 +64,43 @@ def by_integers(units: Units) -> list[Array]:
     return [np.flatnonzero(group.ravel() == index) for index in range(group.max() + 1)]
 
 
-class Evaluation:
-    """Each probe's results as (*core, points) exact numbers, and the masks of `Run`."""
+class ExactResults:
+    """Each quantity's results as (*core, points) exact numbers, and the masks of `PassState`."""
 
     def __init__(self, count: int) -> None:
-        self.results: dict[Probe, Array] = {}
+        self.results: dict[Quantity, Array] = {}
         self.tied, self.open, self.undefined, self.unsettled = np.zeros((4, count), bool)
         self.near = np.zeros(count, int)
         self.bits = 0
 
-    def record(self, index: Array, results: Mapping[Probe, Array], run: Run) -> None:
-        for probe, values in results.items():
-            if probe not in self.results:
-                self.results[probe] = np.empty((*values.shape[:-1], len(self.tied)), object)
-            self.results[probe][..., index] = values
+    def record(self, index: Array, results: Mapping[Quantity, Array], run: PassState) -> None:
+        for quantity, values in results.items():
+            if quantity not in self.results:
+                self.results[quantity] = np.empty((*values.shape[:-1], len(self.tied)), object)
+            self.results[quantity][..., index] = values
             run.unsettled |= anywhere(~run.arithmetic.settled(values, run.floor))
         self.tied[index], self.near[index], self.undefined[index] = run.tied, run.near, run.undefined
         self.open[index] = run.open
         self.unsettled[index] = run.unsettled & ~run.undefined
 
-    def floats(self, probe: Probe) -> Array:
+    def floats(self, quantity: Quantity) -> Array:
         """(points, *core), with NaN where there is no answer."""
-        values = np.where(self.open | self.undefined | self.unsettled, np.nan, self.results[probe].astype(float))
+        values = np.where(self.open | self.undefined | self.unsettled, np.nan, self.results[quantity].astype(float))
         return points_first(values)
 
 
 def settle(
-    points: Points, probes: Sequence[Probe], dtype: DType, lean: tuple[int, ...] = (), start: int = 0
-) -> Evaluation:
+    points: ExactPoints,
+    quantities: Sequence[Quantity],
+    dtype: DType,
+    forced_branches: tuple[int, ...] = (),
+    start: int = 0,
+) -> ExactResults:
     """Evaluate in ball arithmetic, from `start` bits up. What the last rung leaves open stays `unsettled`."""
-    evaluation, index = Evaluation(len(points)), np.arange(len(points))
+    evaluation, index = ExactResults(len(points)), np.arange(len(points))
     for bits in (bits for bits in LADDER if bits >= start):
         with balls(bits) as arithmetic:
-            evaluate(points, index, probes, arithmetic, dtype, evaluation, lean, last=bits == LADDER[-1])
+            evaluate(points, index, quantities, arithmetic, dtype, evaluation, forced_branches, last=bits == LADDER[-1])
         evaluation.bits = bits
         index = np.flatnonzero(evaluation.unsettled)
         if not len(index):
@@ -105,13 +109,13 @@ def settle(
 
 
 def evaluate(
-    points: Points,
+    points: ExactPoints,
     index: Array,
-    probes: Sequence[Probe],
+    quantities: Sequence[Quantity],
     arithmetic: Arithmetic,
     dtype: DType,
-    into: Evaluation,
-    lean: tuple[int, ...] = (),
+    into: ExactResults,
+    forced_branches: tuple[int, ...] = (),
     *,
     last: bool = True,
 ) -> None:
@@ -120,17 +124,17 @@ def evaluate(
     waiting = [index[start : start + step] for start in range(0, len(index), step)]
     while waiting:
         part = waiting.pop()
-        run = Run(arithmetic, len(part), dtype, lean)
+        run = PassState(arithmetic, len(part), dtype, forced_branches)
         token = current.set(run)
         try:
             with np.errstate(all="ignore"):
-                into.record(part, _results(points.take(part), probes), run)
+                into.record(part, _results(points.take(part), quantities), run)
         except Fork as fork:
             waiting += [part[fork.taken], part[~fork.taken]]
         except OracleError:
             # A comparison that was flipped, or left undecided, may have led the formula where it cannot go on.
-            if lean:
-                evaluate(points, part, probes, arithmetic, dtype, into, last=last)
+            if forced_branches:
+                evaluate(points, part, quantities, arithmetic, dtype, into, last=last)
             elif last or not run.unsettled.any():
                 raise
             else:
@@ -140,22 +144,22 @@ def evaluate(
             current.reset(token)
 
 
-def _results(points: Points, probes: Sequence[Probe]) -> dict[Probe, Array]:
-    form = points.form
-    sources = {name: 1 << bit for bit, name in enumerate((COTANGENT, *form.differentiable))}
+def _results(points: ExactPoints, quantities: Sequence[Quantity]) -> dict[Quantity, Array]:
+    overload = points.overload
+    sources = {name: 1 << bit for bit, name in enumerate((COTANGENT, *overload.differentiable))}
     given = {key: Real(array, sources=sources.get(key, 0)) for key, array in points.reals.items()}
     numeric = {
         name: real(points.constants[name])
-        for name, option in form.options.items()
+        for name, option in overload.options.items()
         if option.domain and points.constants[name] is not None
     }
-    tensors = {name: given[name] for name in form.tensors if name in given}
+    tensors = {name: given[name] for name in overload.tensors if name in given}
     try:
-        value = form.apply(form.definition, {**points.constants, **numeric, **tensors})
+        value = overload.apply(overload.definition, {**points.constants, **numeric, **tensors})
         if not isinstance(value, Real | int | float | list | tuple):
             raise TypeError(f"it must return a number, not {type(value).__name__}")
         value = stack(value) if isinstance(value, list | tuple) else real(value)
-        if len(value.shape) != len(form.output):
+        if len(value.shape) != len(overload.output):
             raise TypeError("it must return a list with returns_row=True, and otherwise one number")
     except Exception as error:
         raise OracleError(f"the op's definition raised {summary(error)}; mend its formula") from error
@@ -163,14 +167,14 @@ def _results(points: Points, probes: Sequence[Probe]) -> dict[Probe, Array]:
     def gradients(output: Real, names: Sequence[str], cotangent: Real | float) -> dict[str, Real]:
         return dict(zip(names, gradient(output, [given[name] for name in names], cotangent), strict=True))
 
-    names = list(dict.fromkeys(name for probe in probes for name in (probe.arg, probe.along) if name))
+    names = list(dict.fromkeys(name for quantity in quantities for name in (quantity.arg, quantity.along) if name))
     grads = gradients(value, names, given.get(COTANGENT, 1))
-    results = {VALUE: value} | {Probe(Kind.GRAD, name): grad for name, grad in grads.items()}
-    for name in dict.fromkeys(probe.direction for probe in probes if probe.direction):
+    results = {VALUE: value} | {Quantity(Mode.GRAD, name): grad for name, grad in grads.items()}
+    for name in dict.fromkeys(quantity.direction for quantity in quantities if quantity.direction):
         slope = (grads[name] * given[direction(name)]).sum()
-        targets = [probe.arg for probe in probes if probe.along == name]
+        targets = [quantity.arg for quantity in quantities if quantity.along == name]
         # The slope is linear in the cotangent, and its coefficients are the forward derivative.
         pulled = gradients(slope, targets + [COTANGENT] * (COTANGENT in given), 1)
-        results[Probe(Kind.JVP, name)] = pulled.get(COTANGENT, slope)
-        results |= {Probe(Kind.HESS, target, name): pulled[target] for target in targets}
-    return {probe: results[probe].value for probe in probes}
+        results[Quantity(Mode.JVP, name)] = pulled.get(COTANGENT, slope)
+        results |= {Quantity(Mode.HESS, target, name): pulled[target] for target in targets}
+    return {quantity: results[quantity].value for quantity in quantities}

@@ -14,8 +14,8 @@ import numpy as np
 from oracle.exact import functions
 from oracle.exact.functions import cosh, erfc, exp, fsum, log, sinh, sqrt
 from oracle.exact.number import Operand, Real, real
-from oracle.exact.run import current
 from oracle.exact.special import special
+from oracle.exact.state import current
 
 
 def _log(x: Operand, b: Real | float | None = None) -> Real:

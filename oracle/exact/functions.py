@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from oracle.exact.number import Operand, Real, real, select
-from oracle.exact.run import anywhere, current
+from oracle.exact.state import anywhere, current
 
 
 def pi() -> Real:
@@ -92,7 +92,7 @@ def either(documented: Operand, other: Operand) -> Real:
     run = current.get()
     run.near[:] = np.maximum(run.near, 1)
     # Leaning up is what takes a `>` into the branch that holds this, and there it must reach the documented one.
-    return real(other if run.lean[:1] == (-1,) else documented)
+    return real(other if run.forced_branches[:1] == (-1,) else documented)
 
 
 def anything() -> Real:

@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from oracle.dtypes import Array
 from oracle.exact.arithmetic import lift
-from oracle.exact.run import Fork, anywhere, current
+from oracle.exact.state import Fork, anywhere, current
+from oracle.spec.dtypes import Array
 
 Operand: TypeAlias = "Real | float"
 #: From the cotangent of a result, and the result, to the cotangent of one of its operands.
@@ -154,21 +154,21 @@ class Real:
             return sign
         run.tied |= anywhere(tied)
         if self.inexact or other.inexact:
-            gap, blur = np.abs(margin.astype(float)), 2 * (self.blur + other.blur)
-            near = (gap < blur) & np.isfinite(blur) | (gap > 0) & (gap < run.dtype.tiny)
-            return run.leaning(near, sign)
+            gap, error_bound = np.abs(margin.astype(float)), 2 * (self.error_bound + other.error_bound)
+            near = (gap < error_bound) & np.isfinite(error_bound) | (gap > 0) & (gap < run.dtype.tiny)
+            return run.forced(near, sign)
         return sign
 
     @cached_property
-    def blur(self) -> Array:
+    def error_bound(self) -> Array:
         """A running bound on the error of computing it in floating point."""
         rounding = current.get().dtype.eps * np.abs(self.value.astype(float))
         total = rounding if self.rounds else np.zeros(self.value.shape)
         if self.inexact and self.linear:
-            return total + self.linear(*(operand.blur for operand, _ in self.links))
+            return total + self.linear(*(operand.error_bound for operand, _ in self.links))
         for operand, pull in self.links:
             if operand.inexact:
-                carried = np.abs(pull(real(1), self).value.astype(float)) * operand.blur
+                carried = np.abs(pull(real(1), self).value.astype(float)) * operand.error_bound
                 total = total + np.where(np.isnan(carried), 0, carried)
         # Back from beyond float64's range, as the root of a vast sum of squares is.
         return np.where(np.isinf(total), 4 * rounding, total)

@@ -7,7 +7,7 @@ import numpy as np
 from oracle.exact.arithmetic import each
 from oracle.exact.functions import exp, pi, sqrt
 from oracle.exact.number import Operand, Pull, Real, real
-from oracle.exact.run import anywhere, current
+from oracle.exact.state import anywhere, current
 
 #: The derivative by the last argument.
 _SLOPES: dict[str, Callable[..., Real]] = {

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from oracle.case import Case, Manner
-from oracle.dtypes import Array
-from oracle.spec import Scalar
-from oracle.units import Units, described, direction
+from oracle.spec.case import Case, Variant
+from oracle.spec.dtypes import Array
+from oracle.spec.op import Scalar
+from oracle.spec.units import Units, described, direction
 
 
 def complexity(values: Array) -> Array:
@@ -24,14 +24,14 @@ def complexity(values: Array) -> Array:
 
 def bulkiness(case: Case) -> tuple[int, ...]:
     """What shrinking lowers."""
-    main = case.arrays[case.form.main.name]
+    main = case.arrays[case.overload.main.name]
     odd = sum(not is_plain(case, key) for key in case.arrays if key not in case.tensors)
-    return case.manner is not Manner.PLAIN, main.size, len(case.settings), main.ndim, odd
+    return case.variant is not Variant.PLAIN, main.size, len(case.settings), main.ndim, odd
 
 
 def is_plain(case: Case, key: str) -> bool:
     """Whether a cotangent or a direction is as simple as `ones` makes it."""
-    return bool(np.isin(case.arrays[key], (0, 1) if described(case.form, key).core else (1,)).all())
+    return bool(np.isin(case.arrays[key], (0, 1) if described(case.overload, key).core else (1,)).all())
 
 
 def ones(case: Case, keys: Iterable[str]) -> Case:
@@ -40,13 +40,13 @@ def ones(case: Case, keys: Iterable[str]) -> Case:
     for key in keys:
         array = case.arrays[key]
         basis = np.arange(array.size).reshape(array.shape) == 0
-        arrays[key] = basis.astype(float) if described(case.form, key).core else np.ones(array.shape)
+        arrays[key] = basis.astype(float) if described(case.overload, key).core else np.ones(array.shape)
     return case.updated(arrays)
 
 
-def plain_manner(case: Case) -> Iterator[Case]:
-    if case.manner is not Manner.PLAIN:
-        yield replace(case, manner=Manner.PLAIN)
+def plain_variant(case: Case) -> Iterator[Case]:
+    if case.variant is not Variant.PLAIN:
+        yield replace(case, variant=Variant.PLAIN)
 
 
 def plain_seeds(case: Case) -> Iterator[Case]:
@@ -75,7 +75,7 @@ def fewer_units(case: Case, between: Iterable[Case] = ()) -> Iterator[Case]:
 
 def fewer_classes(case: Case) -> Iterator[Case]:
     width = case.units.width
-    if width > 1 and not case.form.sizes:
+    if width > 1 and not case.overload.sizes:
         halves = [np.arange((width + 1) // 2), np.arange(width // 2, width)]
         singles = [np.delete(np.arange(width), out) for out in range(width)] if 2 < width <= 8 else []
         for kept in (*halves, *singles):
@@ -86,25 +86,25 @@ def fewer_classes(case: Case) -> Iterator[Case]:
 def ends_of_row(case: Case) -> Iterator[Case]:
     """A few classes from each end of a wide row, from few to many."""
     width = case.units.width
-    for count in (count for count in (2, 9, 33, 129, 513, 2049) if count < width and not case.form.sizes):
+    for count in (count for count in (2, 9, 33, 129, 513, 2049) if count < width and not case.overload.sizes):
         yield case.with_units(with_classes(case, np.r_[: count // 2, width - (count + 1) // 2 : width]), case.batch)
 
 
 def periodic(case: Case) -> Iterator[Case]:
     """Rows as wide that repeat their first few classes, and so are short to write down."""
-    if not any(getattr(tensor.domain, "simplex", False) for tensor in case.form.tensors.values()):
+    if not any(getattr(tensor.domain, "simplex", False) for tensor in case.overload.tensors.values()):
         for period in (1, 8, 64):
             yield case.with_units(with_classes(case, np.arange(case.units.width) % period), case.batch)
 
 
 def stepwise(case: Case) -> Iterator[Case]:
     """Rows as wide that are constant in a few blocks, at each block's maximum: a masked front or a late peak stays."""
-    units, letter = case.units, case.form.main.core[-1:]
+    units, letter = case.units, case.overload.main.core[-1:]
     for blocks in (4, 64) if units.width > 64 else ():
         starts = np.arange(blocks) * units.width // blocks
         arrays = {}
         for key, array in units.arrays.items():
-            tensor = described(units.form, key)
+            tensor = described(units.overload, key)
             distribution = key in units.tensors and getattr(tensor.domain, "simplex", False)
             if tensor.real and tensor.core.endswith(letter) and not distribution:
                 lengths = np.diff(starts, append=units.width)
@@ -114,9 +114,9 @@ def stepwise(case: Case) -> Iterator[Case]:
 
 def with_classes(case: Case, kept: Array) -> Units:
     """Only the classes at `kept`. A label of another class becomes the last."""
-    units, arrays, letter = case.units, {}, case.form.main.core[-1]
+    units, arrays, letter = case.units, {}, case.overload.main.core[-1]
     for key, array in units.arrays.items():
-        tensor = described(units.form, key)
+        tensor = described(units.overload, key)
         for axis in (axis for axis, each in enumerate(tensor.core, 1) if each == letter):
             array = np.take(array, kept, axis=axis)
         if getattr(tensor.domain, "of", None) == letter:
@@ -131,7 +131,7 @@ def with_classes(case: Case, kept: Array) -> Units:
 
 
 def copies(case: Case, row: int, count: int) -> Case:
-    batch = (*(1,) * (len(case.batch) - 1), count) if case.batch else case.form.batch(count)
+    batch = (*(1,) * (len(case.batch) - 1), count) if case.batch else case.overload.batch(count)
     return case.with_units(case.units.take(np.full(count, row)), batch)
 
 
@@ -139,7 +139,7 @@ def without(case: Case, name: str) -> Case:
     """With an optional tensor left out, or an option at its default."""
     if name in case.tensors:
         return replace(case, arrays={k: x for k, x in case.arrays.items() if k not in (name, direction(name))})
-    return with_option(case, name, case.form.defaults[name])
+    return with_option(case, name, case.overload.defaults[name])
 
 
 def with_option(case: Case, name: str, value: Scalar) -> Case:
@@ -148,7 +148,7 @@ def with_option(case: Case, name: str, value: Scalar) -> Case:
     if name == "ignore_index":
         target = units.arrays["target"]
         units = units.updated({"target": np.where(target == case.options[name], np.asarray(options[name]), target)})
-    elif name != "reduction" and case.form.main.axes is None:
+    elif name != "reduction" and case.overload.main.axes is None:
         return replace(case, options=options)
     try:
         return case.with_units(units, case.batch)

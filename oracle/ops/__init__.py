@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 
 from oracle.errors import unknown
-from oracle.spec import Op
+from oracle.spec.op import Op
 
 OPS: dict[str, Op] = {
     each.name: each

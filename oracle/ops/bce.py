@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from oracle.domains import LABEL, PROBABILITY
 from oracle.exact import Real, either, log, maximum
 from oracle.lazy import jnp
 from oracle.ops.backward import backward
 from oracle.ops.stable import Floats
-from oracle.spec import ELEMENT_WEIGHT, REDUCTION, Form, Op, Tensor
+from oracle.spec.domains import LABEL, PROBABILITY
+from oracle.spec.op import ELEMENT_WEIGHT, REDUCTION, Op, Overload, Tensor
 
 LOG_FLOOR = -100
 #: ATen's backward op floors p(1 - p) at this. Its CPU kernel holds the constant as a float32, in every dtype.
@@ -44,7 +44,7 @@ def backward_stable(grad_output: Floats, self: Floats, target: Floats) -> Floats
 BCE = Op(
     "bce",
     (
-        Form(
+        Overload(
             (Tensor("input", PROBABILITY), Tensor("target", LABEL), ELEMENT_WEIGHT, REDUCTION),
             definition,
             stable,

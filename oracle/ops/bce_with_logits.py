@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from oracle.domains import LABEL
 from oracle.exact import Real, log, sigmoid
 from oracle.ops.stable import Floats, softplus
-from oracle.spec import ELEMENT_WEIGHT, REDUCTION, Form, Op, Tensor
+from oracle.spec.domains import LABEL
+from oracle.spec.op import ELEMENT_WEIGHT, REDUCTION, Op, Overload, Tensor
 
 
 def definition(input: Real, target: Real, pos_weight: Real | None) -> Real:
@@ -25,7 +25,7 @@ POS_WEIGHT = replace(ELEMENT_WEIGHT, name="pos_weight", partial=True)
 BCE_WITH_LOGITS = Op(
     "bce_with_logits",
     (
-        Form(
+        Overload(
             (Tensor("input"), Tensor("target", LABEL), ELEMENT_WEIGHT, REDUCTION, POS_WEIGHT),
             definition,
             stable,

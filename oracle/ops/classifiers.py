@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from oracle.domains import DISTRIBUTION, LABEL, NON_NEGATIVE, POSITIVE, PROBABILITY, Interval
 from oracle.exact import Real, exp, fsum, log1p, log_softmax, sigmoid
 from oracle.lazy import jnp
 from oracle.ops import bce_with_logits as binary
 from oracle.ops import stable
 from oracle.ops.cross_entropy import CLASS_PROBABILITIES, LOGITS, stable_probabilities
 from oracle.ops.stable import Floats
-from oracle.spec import CLASS_WEIGHT, REDUCTION, Form, Op, Option, Tensor
+from oracle.spec.domains import DISTRIBUTION, LABEL, NON_NEGATIVE, POSITIVE, PROBABILITY, Interval
+from oracle.spec.op import CLASS_WEIGHT, REDUCTION, Op, Option, Overload, Tensor
 
 
 def multilabel_soft_margin(input: Real, target: Real, weight: Real | None) -> Real:
@@ -27,7 +27,7 @@ def stable_multilabel_soft_margin(input: Floats, target: Floats, weight: Floats 
 MULTILABEL_SOFT_MARGIN = Op(
     "multilabel_soft_margin_loss",
     (
-        Form(
+        Overload(
             (Tensor("input", core="C"), Tensor("target", LABEL, "C"), replace(CLASS_WEIGHT, grad=True), REDUCTION),
             multilabel_soft_margin,
             stable_multilabel_soft_margin,
@@ -61,7 +61,7 @@ def stable_focal(input: Floats, target: Floats, alpha: float | None, gamma: floa
 FOCAL = Op(
     "sigmoid_focal_loss",
     (
-        Form(
+        Overload(
             (
                 Tensor("input"),
                 Tensor("target", LABEL),
@@ -92,7 +92,7 @@ def stable_poly(input: Floats, target: Floats, epsilon: float) -> Floats:
 POLY = Op(
     "poly_loss_cross_entropy",
     (
-        Form(
+        Overload(
             (LOGITS, CLASS_PROBABILITIES, Option("epsilon", 2.0, (0.0, -1.0, 0.3), Interval(-1)), REDUCTION),
             poly,
             stable_poly,
@@ -138,9 +138,9 @@ def stable_dice(
 DICE = Op(
     "dice_loss",
     (
-        Form(
+        Overload(
             (
-                Tensor("input", core="SC", less="max"),
+                Tensor("input", core="SC", relative_to="max"),
                 Tensor("target", DISTRIBUTION, "SC"),
                 CLASS_WEIGHT,
                 Option("smooth", 1.0, (0.25, 100.0, 2.0**-7), POSITIVE),

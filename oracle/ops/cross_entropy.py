@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from oracle.domains import DISTRIBUTION, PROBABILITY, Classes
 from oracle.exact import Real, fsum, log_softmax
 from oracle.lazy import jnp
 from oracle.ops import stable
 from oracle.ops.stable import Floats
-from oracle.spec import CLASS_WEIGHT, REDUCTION, Form, Op, Option, Tensor, class_axis
+from oracle.spec.domains import DISTRIBUTION, PROBABILITY, Classes
+from oracle.spec.op import CLASS_WEIGHT, REDUCTION, Op, Option, Overload, Tensor, class_axis
 
 
 def with_indices(input: Real, target: int, weight: Real | None, ignore_index: int, label_smoothing: Real) -> Real | int:
@@ -47,7 +47,7 @@ def kept_weight(reduction: str, target: Any, weight: Any, ignore_index: int, xp:
     return (kept * xp.take_along_axis(weight, (target * kept)[:, None], axis=1)[:, 0]).sum()
 
 
-LOGITS = Tensor("input", core="C", axes=class_axis, less="max", masked=True)
+LOGITS = Tensor("input", core="C", axes=class_axis, relative_to="max", masked=True)
 CLASS_INDEX = Tensor("target", Classes())
 CLASS_PROBABILITIES = Tensor("target", DISTRIBUTION, "C", axes=class_axis)
 IGNORE_INDEX = Option("ignore_index", -100, (0, 1, -1, 255))
@@ -56,14 +56,14 @@ LABEL_SMOOTHING = Option("label_smoothing", 0.0, (0.25, 0.1, 1.0), PROBABILITY)
 CROSS_ENTROPY = Op(
     "cross_entropy",
     (
-        Form(
+        Overload(
             (LOGITS, CLASS_INDEX, CLASS_WEIGHT, IGNORE_INDEX, REDUCTION, LABEL_SMOOTHING),
             with_indices,
             stable_indices,
             divisor=kept_weight,
             label="class indices",
         ),
-        Form(
+        Overload(
             (LOGITS, CLASS_PROBABILITIES, replace(CLASS_WEIGHT, grad=True), REDUCTION, LABEL_SMOOTHING),
             with_probabilities,
             stable_probabilities,

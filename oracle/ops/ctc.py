@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from oracle.domains import LOG_PROBABILITY, Integers
-from oracle.dtypes import Array
 from oracle.exact import Real, exp, fsum, log
 from oracle.lazy import jax, jnp
 from oracle.ops.stable import Floats, logaddexp
-from oracle.spec import REDUCTION, Form, Op, Option, Tensor
+from oracle.spec.domains import LOG_PROBABILITY, Integers
+from oracle.spec.dtypes import Array
+from oracle.spec.op import REDUCTION, Op, Option, Overload, Tensor
 
 
 def definition(
@@ -102,7 +102,7 @@ TARGET_LENGTHS = Integers(
 CTC = Op(
     "ctc_loss",
     (
-        Form(
+        Overload(
             (
                 Tensor("log_probs", LOG_PROBABILITY, "TC", axes=lambda: (0, -1), masked=True),
                 Tensor("targets", Integers("integer in [0, C), not blank", draw_targets, valid_targets), "S"),

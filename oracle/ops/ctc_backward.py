@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from oracle.domains import COTANGENT, REAL
-from oracle.dtypes import Array
 from oracle.exact import Real, anything, exp, gradient, stack
 from oracle.exact.number import real
 from oracle.lazy import jax, jnp
 from oracle.ops import ctc
 from oracle.ops.backward import aten
 from oracle.ops.stable import Floats
-from oracle.spec import Tensor, invoke, plain_divisor
+from oracle.spec.domains import COTANGENT, REAL
+from oracle.spec.dtypes import Array
+from oracle.spec.op import Tensor, invoke, plain_divisor
 
 #: A kernel exponentiates a difference from the loss that it is handed. Beyond this, that is mostly rounding.
 _LARGEST_LOSS = 2**16
@@ -64,7 +64,7 @@ def forward_loss(log_probs: Array, targets: Array, input_lengths: Array, target_
     return np.asarray(-np.logaddexp(*ends))
 
 
-(_FORWARD,) = ctc.CTC.forms
+(_FORWARD,) = ctc.CTC.overloads
 CTC_BACKWARD = aten(
     "_ctc_loss_backward",
     replace(

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from oracle.domains import LABEL, LOG_PROBABILITY, POSITIVE, PROBABILITY
 from oracle.exact import Real, exp, fsum, log, log_softmax
 from oracle.lazy import jnp
 from oracle.ops import stable
 from oracle.ops.stable import Floats
-from oracle.spec import REDUCTION, Form, Op, Option, Shape, Tensor, selector
+from oracle.spec.domains import LABEL, LOG_PROBABILITY, POSITIVE, PROBABILITY
+from oracle.spec.op import REDUCTION, Op, Option, Overload, Shape, Tensor, selector
 
 
 def kl(input: Real, target: Real) -> Real:
@@ -39,14 +39,14 @@ KL_REDUCTION = replace(REDUCTION, tries=(*REDUCTION.tries, "batchmean"))
 KL_DIV = Op(
     "kl_div",
     (
-        Form(
+        Overload(
             (LOG_P, Tensor("target", LABEL), KL_REDUCTION, selector("log_target", False, default=True)),
             kl,
             stable_kl,
             divisor=kl_divisor,
             label="probabilities",
         ),
-        Form(
+        Overload(
             (LOG_P, replace(LOG_P, name="target"), KL_REDUCTION, selector("log_target", True)),
             kl_of_logs,
             stable_kl_of_logs,
@@ -88,10 +88,10 @@ def jensen_shannon_scale(order: int, input: Any, target: Any, beta: float, tempe
 JSD = Op(
     "jsd_loss",
     (
-        Form(
+        Overload(
             (
-                Tensor("input", core="C", less="max"),
-                Tensor("target", core="C", less="max"),
+                Tensor("input", core="C", relative_to="max"),
+                Tensor("target", core="C", relative_to="max"),
                 Option("beta", 0.5, (0.25, 0.0, 1.0, 0.9), PROBABILITY),
                 Option("temperature", 1.0, (2.0, 0.5), POSITIVE),
                 REDUCTION,

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from oracle.domains import NON_NEGATIVE, POSITIVE, SIGN, Integers, Interval
-from oracle.dtypes import Array
 from oracle.exact import Real, anything, exp, fsum, log, maximum, minimum, norm, stored
 from oracle.lazy import jnp
 from oracle.ops import stable
 from oracle.ops.stable import Floats, hinge
-from oracle.spec import REDUCTION, Form, Op, Option, Tensor, along_dim
+from oracle.spec.domains import NON_NEGATIVE, POSITIVE, SIGN, Integers, Interval
+from oracle.spec.dtypes import Array
+from oracle.spec.op import REDUCTION, Op, Option, Overload, Tensor, along_dim
 
 
 def lengths(x: Array) -> Array:
@@ -31,7 +31,7 @@ def cosine_similarity(x1: Real, x2: Real, eps: Real) -> Real:
 COSINE_SIMILARITY = Op(
     "cosine_similarity",
     (
-        Form(
+        Overload(
             (
                 Tensor("x1", core="D", axes=along_dim),
                 Tensor("x2", core="D", axes=along_dim),
@@ -64,7 +64,7 @@ def stable_cosine_embedding(input1: Floats, input2: Floats, target: Floats, marg
 COSINE_EMBEDDING = Op(
     "cosine_embedding_loss",
     (
-        Form(
+        Overload(
             (
                 Tensor("input1", core="D"),
                 Tensor("input2", core="D"),
@@ -107,14 +107,14 @@ def triplet_scale(order: int, anchor: Array, positive: Array, negative: Array, e
 
 
 TRIPLETS = (
-    Tensor("anchor", core="D", less="positive"),
+    Tensor("anchor", core="D", relative_to="positive"),
     Tensor("positive", core="D"),
-    Tensor("negative", core="D", less="positive"),
+    Tensor("negative", core="D", relative_to="positive"),
     Option("margin", 1.0, (4.0, 0.3), POSITIVE),
 )
 SWAP = Option("swap", False, (True,))
 NORM = (Option("p", 2.0, (1.0, 3.0), Interval(1)), Option("eps", 1e-6, (0.25, 0.0), NON_NEGATIVE))
-_TRIPLET = Form((*TRIPLETS, *NORM, SWAP, REDUCTION), triplet, stable_triplet, scale=triplet_scale)
+_TRIPLET = Overload((*TRIPLETS, *NORM, SWAP, REDUCTION), triplet, stable_triplet, scale=triplet_scale)
 TRIPLET = Op("triplet_margin_loss", (_TRIPLET,))
 #: With torch's default distance. A function is not data, so another distance is an op of your own.
 TRIPLET_WITH_DISTANCE = Op(
@@ -157,7 +157,7 @@ def draw_groups(count: int, N: int) -> Array:
 NTXENT = Op(
     "ntxent",
     (
-        Form(
+        Overload(
             (
                 Tensor("input", core="ND"),
                 Tensor("target", Integers("any labels", draw_groups, lambda target: np.ones(target.shape, bool)), "N"),

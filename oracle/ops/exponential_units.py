@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from oracle.domains import POSITIVE, REAL
 from oracle.exact import Real, exp
 from oracle.lazy import jnp
 from oracle.ops.backward import aten, backward
 from oracle.ops.stable import Floats, expm1_below_zero
-from oracle.spec import Form, Op, Option, Tensor, selector
+from oracle.spec.domains import POSITIVE, REAL
+from oracle.spec.op import Op, Option, Overload, Tensor, selector
 
 INPUT = Tensor("input")
 ALPHA = Option("alpha", 1.0, (2.0, 0.3, 0.0), REAL)
@@ -38,28 +38,28 @@ def selu(input: Real) -> Real:
     return general(input, SELU_ALPHA, SELU_SCALE, 1)
 
 
-ELU = Op("elu", (Form((INPUT, ALPHA), elu, lambda input, alpha: stable(input, alpha, 1, 1)),))
+ELU = Op("elu", (Overload((INPUT, ALPHA), elu, lambda input, alpha: stable(input, alpha, 1, 1)),))
 CELU = Op(
     "celu",
     (
-        Form(
+        Overload(
             (INPUT, Option("alpha", 1.0, (2.0, 0.3), POSITIVE)),
             celu,
             lambda input, alpha: stable(input, alpha, 1, 1 / alpha),
         ),
     ),
 )
-SELU = Op("selu", (Form((INPUT,), selu, lambda input: stable(input, SELU_ALPHA, SELU_SCALE, 1)),))
+SELU = Op("selu", (Overload((INPUT,), selu, lambda input: stable(input, SELU_ALPHA, SELU_SCALE, 1)),))
 
 SCALES = (Option("scale", 1.0, (1.5,), POSITIVE), Option("input_scale", 1.0, (0.5,), POSITIVE))
 (_OF_INPUT,) = backward(
-    Form((INPUT, ALPHA, *SCALES), general, stable),
+    Overload((INPUT, ALPHA, *SCALES), general, stable),
     "elu_backward",
     "grad_output alpha scale input_scale is_result self_or_result",
     input="self_or_result",
     extra=(selector("is_result", False),),
     label="from the input",
-).forms
+).overloads
 
 
 def from_result(grad_output: Real, alpha: Real, scale: Real, input_scale: Real, self_or_result: Real) -> Real:

@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
-from oracle.dtypes import Array
 from oracle.exact import Real, erfc, exp, log, pi, sigmoid, sqrt, tanh
 from oracle.lazy import jax, jnp
 from oracle.ops import stable
 from oracle.ops.backward import backward
 from oracle.ops.stable import Floats
-from oracle.spec import Form, Op, Option, Tensor, along_dim, product_gain, selector
+from oracle.spec.dtypes import Array
+from oracle.spec.op import Op, Option, Overload, Tensor, along_dim, product_gain, selector
 
 INPUT = Tensor("input")
 CUBIC = 0.044715
@@ -48,8 +48,10 @@ def stable_tanh_gelu(input: Floats) -> Floats:
 GELU = Op(
     "gelu",
     (
-        Form((INPUT, selector("approximate", "none", default=True)), gelu, stable_gelu, label="exact"),
-        Form((INPUT, selector("approximate", "tanh")), tanh_gelu, stable_tanh_gelu, scale=cubic_scale, label="tanh"),
+        Overload((INPUT, selector("approximate", "none", default=True)), gelu, stable_gelu, label="exact"),
+        Overload(
+            (INPUT, selector("approximate", "tanh")), tanh_gelu, stable_tanh_gelu, scale=cubic_scale, label="tanh"
+        ),
     ),
 )
 GELU_BACKWARD = backward(GELU, "gelu_backward", "grad_output self approximate")
@@ -60,7 +62,9 @@ def silu(input: Real) -> Real:
     return input * sigmoid(input)
 
 
-SILU = Op("silu", (Form((INPUT,), silu, lambda input: input * stable.sigmoid(input), scale=gate_scale),), ("swish",))
+SILU = Op(
+    "silu", (Overload((INPUT,), silu, lambda input: input * stable.sigmoid(input), scale=gate_scale),), ("swish",)
+)
 SILU_BACKWARD = backward(SILU, "silu_backward", "grad_output self")
 
 
@@ -69,7 +73,9 @@ def mish(input: Real) -> Real:
     return input * tanh(log(1 + exp(input)))
 
 
-MISH = Op("mish", (Form((INPUT,), mish, lambda input: input * stable.tanh(stable.softplus(input)), scale=gate_scale),))
+MISH = Op(
+    "mish", (Overload((INPUT,), mish, lambda input: input * stable.tanh(stable.softplus(input)), scale=gate_scale),)
+)
 MISH_BACKWARD = backward(MISH, "mish_backward", "grad_output self")
 
 
@@ -87,7 +93,7 @@ def stable_glu(input: Floats) -> Floats:
 GLU = Op(
     "glu",
     (
-        Form(
+        Overload(
             (Tensor("input", core="C", axes=along_dim), Option("dim", -1, (0, 1, -2))),
             glu,
             stable_glu,

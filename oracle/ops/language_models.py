@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from oracle.domains import DISTRIBUTION, LOG_PROBABILITY, NON_NEGATIVE, POSITIVE, Interval
-from oracle.dtypes import Array
 from oracle.exact import Real, log, logsumexp, sigmoid, stored, tanh
 from oracle.lazy import jnp
 from oracle.ops import cross_entropy as plain
 from oracle.ops import stable
 from oracle.ops.cross_entropy import CLASS_INDEX, IGNORE_INDEX, LABEL_SMOOTHING, LOGITS, kept_weight
 from oracle.ops.stable import Floats
-from oracle.spec import CLASS_WEIGHT, REDUCTION, Batching, Form, Op, Option, Tensor, invoke, plain_divisor
+from oracle.spec.domains import DISTRIBUTION, LOG_PROBABILITY, NON_NEGATIVE, POSITIVE, Interval
+from oracle.spec.dtypes import Array
+from oracle.spec.op import CLASS_WEIGHT, REDUCTION, Batching, Op, Option, Overload, Tensor, invoke, plain_divisor
 
 
 def of_projection(function: Any, axis: int) -> Any:
@@ -36,13 +36,13 @@ def projection_scale(order: int, input: Array, linear_weight: Array) -> Any:
 
 FEATURES = (Tensor("input", core="D"), Tensor("linear_weight", core="CD", batching=Batching.SHARED))
 BIAS = Tensor("linear_bias", core="C", batching=Batching.SHARED, optional=True)
-_LINEAR = Form(
+_LINEAR = Overload(
     (*FEATURES, CLASS_INDEX, BIAS, CLASS_WEIGHT, REDUCTION, IGNORE_INDEX, LABEL_SMOOTHING),
     of_projection(plain.with_indices, 0),
     of_projection(plain.stable_indices, 1),
     divisor=kept_weight,
     scale=projection_scale,
-    # Either many features or many classes: both at once are too dear.
+    # Either many features or many classes: both at once are too expensive.
     sizes=lambda width: {"C": 3} if width < 1000 else {"C": width, "D": 2},
     ranks=range(2),
     widest=1031,
@@ -95,9 +95,9 @@ def z_loss_scale(order: int, size: Array, z_loss: float, softcap: float | None) 
 Z_LOSS = Op(
     "cross_entropy_z_loss",
     (
-        Form(
+        Overload(
             (
-                replace(LOGITS, less=None),
+                replace(LOGITS, relative_to=None),
                 CLASS_INDEX,
                 IGNORE_INDEX,
                 REDUCTION,
@@ -136,7 +136,7 @@ def stable_dpo(label_smoothing: float, **given: Floats) -> Floats:
 DPO = Op(
     "dpo_loss",
     (
-        Form(
+        Overload(
             (
                 *(Tensor(name, LOG_PROBABILITY) for name in SEQUENCES),
                 Option("beta", 0.1, (0.5, 2.0), POSITIVE),

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from oracle.domains import NON_NEGATIVE, POSITIVE, Interval
 from oracle.exact import Real, either, exp, frozen, log, pi
 from oracle.lazy import jax, jnp
 from oracle.ops.backward import backward
 from oracle.ops.cross_entropy import CLASS_INDEX, IGNORE_INDEX, kept_weight
 from oracle.ops.stable import Floats, pick
-from oracle.spec import CLASS_WEIGHT, REDUCTION, Batching, Form, Op, Option, Tensor, class_axis, selector
+from oracle.spec.domains import NON_NEGATIVE, POSITIVE, Interval
+from oracle.spec.op import CLASS_WEIGHT, REDUCTION, Batching, Op, Option, Overload, Tensor, class_axis, selector
 
 FULL = Option("full", False, (True,))
 
@@ -32,7 +32,7 @@ def given_total(reduction: str, total_weight: Any) -> Any:
 NLL = Op(
     "nll_loss",
     (
-        Form(
+        Overload(
             (
                 Tensor("input", core="C", axes=class_axis, masked=True),
                 CLASS_INDEX,
@@ -104,14 +104,14 @@ COUNTS = (Tensor("target", NON_NEGATIVE), FULL, Option("eps", 1e-8, (0.5,), POSI
 POISSON = Op(
     "poisson_nll_loss",
     (
-        Form(
+        Overload(
             (Tensor("input"), COUNTS[0], selector("log_input", True, default=True), *COUNTS[1:]),
             poisson_of_log,
             stable_poisson_of_log,
             scale=poisson_scale,
             label="log rates",
         ),
-        Form(
+        Overload(
             (Tensor("input", NON_NEGATIVE), COUNTS[0], selector("log_input", False), *COUNTS[1:]),
             poisson_of_rate,
             stable_poisson_of_rate,
@@ -145,9 +145,9 @@ def gaussian_scale(order: int, size: Any, var: Any, eps: float) -> Any:
 GAUSSIAN = Op(
     "gaussian_nll_loss",
     (
-        Form(
+        Overload(
             (
-                Tensor("input", less="target"),
+                Tensor("input", relative_to="target"),
                 Tensor("target"),
                 Tensor("var", NON_NEGATIVE, batching=Batching.ONE_AXIS),
                 FULL,

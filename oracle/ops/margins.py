@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from oracle.domains import HARD_LABEL, REAL, SIGN, Integers
-from oracle.dtypes import Array
 from oracle.exact import Real, exp, fsum, log, maximum
 from oracle.lazy import jnp
 from oracle.ops.backward import backward
 from oracle.ops.cross_entropy import CLASS_INDEX
 from oracle.ops.stable import Floats, hinge, one_hot, pick, softplus
-from oracle.spec import CLASS_WEIGHT, REDUCTION, Form, Op, Option, Tensor
+from oracle.spec.domains import HARD_LABEL, REAL, SIGN, Integers
+from oracle.spec.dtypes import Array
+from oracle.spec.op import CLASS_WEIGHT, REDUCTION, Op, Option, Overload, Tensor
 
 SIGNED = (Tensor("input"), Tensor("target", SIGN))
 MARGIN = Option("margin", 1.0, (2.0, 0.3, 0.0), REAL)
@@ -23,7 +23,7 @@ def soft_margin(input: Real, target: Real) -> Real:
 
 
 SOFT_MARGIN = Op(
-    "soft_margin_loss", (Form((*SIGNED, REDUCTION), soft_margin, lambda input, target: softplus(-target * input)),)
+    "soft_margin_loss", (Overload((*SIGNED, REDUCTION), soft_margin, lambda input, target: softplus(-target * input)),)
 )
 SOFT_MARGIN_BACKWARD = backward(SOFT_MARGIN, "soft_margin_loss_backward", "grad_output self target reduction")
 
@@ -35,7 +35,7 @@ def hinge_loss(input: Real, target: Real) -> Real:
 
 HINGE = Op(
     "hinge_loss",
-    (Form((*SIGNED, REDUCTION), hinge_loss, lambda input, target: hinge(1 - target * input), lambda: (1, -1)),),
+    (Overload((*SIGNED, REDUCTION), hinge_loss, lambda input, target: hinge(1 - target * input), lambda: (1, -1)),),
 )
 
 
@@ -50,7 +50,7 @@ def stable_hinge_embedding(input: Floats, target: Floats, margin: float) -> Floa
 
 HINGE_EMBEDDING = Op(
     "hinge_embedding_loss",
-    (Form((*SIGNED, MARGIN, REDUCTION), hinge_embedding, stable_hinge_embedding, lambda margin: (margin,)),),
+    (Overload((*SIGNED, MARGIN, REDUCTION), hinge_embedding, stable_hinge_embedding, lambda margin: (margin,)),),
 )
 
 
@@ -62,9 +62,9 @@ def margin_ranking(input1: Real, input2: Real, target: Real, margin: Real) -> Re
 MARGIN_RANKING = Op(
     "margin_ranking_loss",
     (
-        Form(
+        Overload(
             (
-                Tensor("input1", less="input2"),
+                Tensor("input1", relative_to="input2"),
                 Tensor("input2"),
                 SIGNED[1],
                 Option("margin", 0.0, (1.0, 0.3, -2.0), REAL),
@@ -77,7 +77,7 @@ MARGIN_RANKING = Op(
     ),
 )
 
-SCORES = Tensor("input", core="C", less="max")
+SCORES = Tensor("input", core="C", relative_to="max")
 
 
 def multi_margin(input: Real, target: int, p: int, margin: Real, weight: Real | None) -> Real | int:
@@ -95,7 +95,7 @@ def stable_multi_margin(input: Floats, target: Floats, p: int, margin: float, we
 MULTI_MARGIN = Op(
     "multi_margin_loss",
     (
-        Form(
+        Overload(
             (SCORES, CLASS_INDEX, Option("p", 1, (2,), closed=True), MARGIN, CLASS_WEIGHT, REDUCTION),
             multi_margin,
             stable_multi_margin,
@@ -142,7 +142,7 @@ LABEL_LISTS = Integers("class indices, ended by -1", draw_label_lists, lambda ta
 MULTILABEL_MARGIN = Op(
     "multilabel_margin_loss",
     (
-        Form(
+        Overload(
             (SCORES, Tensor("target", LABEL_LISTS, "C"), REDUCTION),
             multilabel_margin,
             stable_multilabel_margin,

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from oracle.domains import LABEL, WEIGHT
 from oracle.exact import Real, log, sigmoid
 from oracle.lazy import jnp
 from oracle.ops.stable import Floats, softplus
-from oracle.spec import Form, Op, Option, Tensor
+from oracle.spec.domains import LABEL, WEIGHT
+from oracle.spec.op import Op, Option, Overload, Tensor
 
 #: `normalize` counts the labels that are further than this from `ignore_index`.
 IGNORED_WITHIN = 1e-6
@@ -39,7 +39,7 @@ def divisor(reduction: str, count: int, target: Any, normalize: bool, ignore_ind
 SIGMOID_CROSS_ENTROPY = Op(
     "sigmoid_cross_entropy_with_logits",
     (
-        Form(
+        Overload(
             (
                 Tensor("input"),
                 Tensor("target", LABEL, grad=False),

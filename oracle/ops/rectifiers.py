@@ -1,11 +1,11 @@
 """ReLU and the other piecewise-linear activations. Each takes ATen's branch at its kinks."""
 
-from oracle.domains import REAL
 from oracle.exact import Real
 from oracle.lazy import jnp
 from oracle.ops.backward import backward
 from oracle.ops.stable import Floats, hinge
-from oracle.spec import Form, Op, Option, Rule, Tensor, bounded
+from oracle.spec.domains import REAL
+from oracle.spec.op import Op, Option, Overload, Rule, Tensor, bounded
 
 INPUT = Tensor("input")
 
@@ -15,7 +15,7 @@ def relu(input: Real) -> Real | int:
     return input if input > 0 else 0
 
 
-RELU = Op("relu", (Form((INPUT,), relu, lambda input: hinge(input)),))
+RELU = Op("relu", (Overload((INPUT,), relu, lambda input: hinge(input)),))
 
 
 def leaky_relu(input: Real, negative_slope: Real) -> Real:
@@ -28,7 +28,7 @@ def stable_leaky_relu(input: Floats, negative_slope: float) -> Floats:
 
 
 SLOPE = Option("negative_slope", 0.01, (0.25, 0.0, 3.0, -0.5), REAL)
-LEAKY_RELU = Op("leaky_relu", (Form((INPUT, SLOPE), leaky_relu, stable_leaky_relu),))
+LEAKY_RELU = Op("leaky_relu", (Overload((INPUT, SLOPE), leaky_relu, stable_leaky_relu),))
 LEAKY_RELU_BACKWARD = backward(
     LEAKY_RELU,
     "leaky_relu_backward",
@@ -57,7 +57,7 @@ def stable_threshold(input: Floats, threshold: float, value: float) -> Floats:
 THRESHOLD = Op(
     "threshold",
     (
-        Form(
+        Overload(
             (
                 INPUT,
                 Option("threshold", 1.0, (0.0, -2.0, 0.3), REAL, required=True),
@@ -88,7 +88,7 @@ def clamp_scale(order: int, min_val: float, max_val: float) -> float:
 HARDTANH = Op(
     "hardtanh",
     (
-        Form(
+        Overload(
             (INPUT, Option("min_val", -1.0, (0.0, -0.3, -50.0, 0.25), REAL), Option("max_val", 1.0, (6.0, 0.7), REAL)),
             hardtanh,
             stable_hardtanh,
@@ -107,7 +107,9 @@ def relu6(input: Real) -> Real | int:
     return hardtanh(input, 0, 6)
 
 
-RELU6 = Op("relu6", (Form((INPUT,), relu6, lambda input: stable_hardtanh(input, 0, 6), lambda: (6,), scale=bounded),))
+RELU6 = Op(
+    "relu6", (Overload((INPUT,), relu6, lambda input: stable_hardtanh(input, 0, 6), lambda: (6,), scale=bounded),)
+)
 
 
 def hardsigmoid(input: Real) -> Real | float:
@@ -126,12 +128,14 @@ def hardswish(input: Real) -> Real:
 
 
 HARDSIGMOID = Op(
-    "hardsigmoid", (Form((INPUT,), hardsigmoid, stable_hardsigmoid, lambda: (-3, 3), scale=bounded),), ("hard_sigmoid",)
+    "hardsigmoid",
+    (Overload((INPUT,), hardsigmoid, stable_hardsigmoid, lambda: (-3, 3), scale=bounded),),
+    ("hard_sigmoid",),
 )
 HARDSIGMOID_BACKWARD = backward(HARDSIGMOID, "hardsigmoid_backward", "grad_output self")
 HARDSWISH = Op(
     "hardswish",
-    (Form((INPUT,), hardswish, lambda input: input * stable_hardsigmoid(input), lambda: (-3, 3)),),
+    (Overload((INPUT,), hardswish, lambda input: input * stable_hardsigmoid(input), lambda: (-3, 3)),),
     ("hard_swish", "hard_silu"),
 )
 HARDSWISH_BACKWARD = backward(HARDSWISH, "hardswish_backward", "grad_output self")

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from oracle.domains import NON_NEGATIVE, POSITIVE
 from oracle.exact import Real, cosh, log
 from oracle.lazy import jnp
 from oracle.ops.backward import backward
 from oracle.ops.stable import Floats, magnitude, softplus
-from oracle.spec import ELEMENT_WEIGHT, REDUCTION, Batching, Form, Op, Option, Tensor
+from oracle.spec.domains import NON_NEGATIVE, POSITIVE
+from oracle.spec.op import ELEMENT_WEIGHT, REDUCTION, Batching, Op, Option, Overload, Tensor
 
-PAIR = (Tensor("input", less="target"), Tensor("target"))
+PAIR = (Tensor("input", relative_to="target"), Tensor("target"))
 WEIGHT = replace(ELEMENT_WEIGHT, batching=Batching.FULL)
 
 
@@ -36,8 +36,10 @@ def stable_l1(input: Floats, target: Floats) -> Floats:
     return jnp.sign(input - target) * (input - target)
 
 
-L1 = Op("l1_loss", (Form((*PAIR, REDUCTION, WEIGHT), l1, stable_l1, divisor=total_weight),))
-MSE = Op("mse_loss", (Form((*PAIR, REDUCTION, WEIGHT), squared, squared, divisor=total_weight),), ("squared_error",))
+L1 = Op("l1_loss", (Overload((*PAIR, REDUCTION, WEIGHT), l1, stable_l1, divisor=total_weight),))
+MSE = Op(
+    "mse_loss", (Overload((*PAIR, REDUCTION, WEIGHT), squared, squared, divisor=total_weight),), ("squared_error",)
+)
 MSE_BACKWARD = backward(MSE, "mse_loss_backward", "grad_output self target reduction")
 
 
@@ -55,7 +57,7 @@ def stable_huber(input: Floats, target: Floats, delta: float) -> Floats:
 HUBER = Op(
     "huber_loss",
     (
-        Form(
+        Overload(
             (*PAIR, REDUCTION, Option("delta", 1.0, (2.0, 0.3, 50.0), POSITIVE), WEIGHT),
             huber,
             stable_huber,
@@ -80,7 +82,7 @@ def stable_smooth_l1(input: Floats, target: Floats, beta: float) -> Floats:
 BETA = Option("beta", 1.0, (2.0, 0.0, 0.3, 50.0, 1e-3), NON_NEGATIVE)
 SMOOTH_L1 = Op(
     "smooth_l1_loss",
-    (Form((*PAIR, REDUCTION, BETA), smooth_l1, stable_smooth_l1, landmarks=lambda beta: (-beta, beta)),),
+    (Overload((*PAIR, REDUCTION, BETA), smooth_l1, stable_smooth_l1, landmarks=lambda beta: (-beta, beta)),),
 )
 SMOOTH_L1_BACKWARD = backward(
     SMOOTH_L1,
@@ -102,4 +104,4 @@ def stable_log_cosh(input: Floats, target: Floats) -> Floats:
     return jnp.where(size < 1, near, size + softplus(-2 * size) - math.log(2))
 
 
-LOG_COSH = Op("log_cosh", (Form((*PAIR, REDUCTION), log_cosh, stable_log_cosh),))
+LOG_COSH = Op("log_cosh", (Overload((*PAIR, REDUCTION), log_cosh, stable_log_cosh),))

@@ -2,13 +2,13 @@
 
 import math
 
-from oracle.domains import NON_NEGATIVE
 from oracle.exact import Real, tanh
 from oracle.lazy import jnp
 from oracle.ops import stable
 from oracle.ops.backward import backward
 from oracle.ops.stable import Floats, hinge
-from oracle.spec import Form, Op, Option, Tensor
+from oracle.spec.domains import NON_NEGATIVE
+from oracle.spec.op import Op, Option, Overload, Tensor
 
 
 def hardshrink(input: Real, lambd: Real) -> Real | int:
@@ -28,7 +28,7 @@ LAMBD = Option("lambd", 0.5, (2.0, 0.0, 0.3, 85.0), NON_NEGATIVE)
 
 HARDSHRINK = Op(
     "hardshrink",
-    (Form((Tensor("input"), LAMBD), hardshrink, stable_hardshrink, thresholds),),
+    (Overload((Tensor("input"), LAMBD), hardshrink, stable_hardshrink, thresholds),),
     aliases=("hardshrink.default",),
 )
 HARDSHRINK_BACKWARD = backward(HARDSHRINK, "hardshrink_backward", "grad_out self lambd")
@@ -56,6 +56,6 @@ def stable_tanhshrink(input: Floats) -> Floats:
     return jnp.where(small, series / jnp.cosh(x), input - stable.tanh(input))
 
 
-SOFTSHRINK = Op("softshrink", (Form((Tensor("input"), LAMBD), softshrink, stable_softshrink, thresholds),))
+SOFTSHRINK = Op("softshrink", (Overload((Tensor("input"), LAMBD), softshrink, stable_softshrink, thresholds),))
 SOFTSHRINK_BACKWARD = backward(SOFTSHRINK, "softshrink_backward", "grad_output self lambd")
-TANHSHRINK = Op("tanhshrink", (Form((Tensor("input"),), tanhshrink, stable_tanhshrink),))
+TANHSHRINK = Op("tanhshrink", (Overload((Tensor("input"),), tanhshrink, stable_tanhshrink),))

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from oracle import exact
-from oracle.domains import POSITIVE, PROBABILITY, REAL, Interval
 from oracle.exact import Real, either, exp, log, maximum, minimum
 from oracle.lazy import jnp
 from oracle.ops import stable
 from oracle.ops.backward import aten, backward, of_output
 from oracle.ops.stable import Floats
-from oracle.spec import Form, Op, Option, Tensor, bounded
+from oracle.spec.domains import POSITIVE, PROBABILITY, REAL, Interval
+from oracle.spec.op import Op, Option, Overload, Tensor, bounded
 
 INPUT = Tensor("input")
 
@@ -26,7 +26,7 @@ def sigmoid_backward(grad_output: Any, output: Any) -> Any:
     return grad_output * output * (1 - output)
 
 
-SIGMOID = Op("sigmoid", (Form((INPUT,), sigmoid, lambda input: stable.sigmoid(input), scale=bounded),), ("expit",))
+SIGMOID = Op("sigmoid", (Overload((INPUT,), sigmoid, lambda input: stable.sigmoid(input), scale=bounded),), ("expit",))
 SIGMOID_BACKWARD = aten(
     "sigmoid_backward", of_output(Tensor("output", PROBABILITY), sigmoid_backward, sigmoid_backward)
 )
@@ -42,7 +42,7 @@ def tanh_backward(grad_output: Any, output: Any) -> Any:
     return grad_output * (1 - output) * (1 + output)
 
 
-TANH = Op("tanh", (Form((INPUT,), tanh, lambda input: stable.tanh(input), scale=bounded),))
+TANH = Op("tanh", (Overload((INPUT,), tanh, lambda input: stable.tanh(input), scale=bounded),))
 TANH_BACKWARD = aten("tanh_backward", of_output(Tensor("output", Interval(-1, 1)), tanh_backward, tanh_backward))
 
 
@@ -51,7 +51,9 @@ def logsigmoid(input: Real) -> Real:
     return log(exact.sigmoid(input))
 
 
-LOGSIGMOID = Op("logsigmoid", (Form((INPUT,), logsigmoid, lambda input: -stable.softplus(-input)),), ("log_sigmoid",))
+LOGSIGMOID = Op(
+    "logsigmoid", (Overload((INPUT,), logsigmoid, lambda input: -stable.softplus(-input)),), ("log_sigmoid",)
+)
 LOGSIGMOID_BACKWARD = backward(
     LOGSIGMOID,
     "log_sigmoid_backward",
@@ -80,7 +82,7 @@ def stable_softplus(input: Floats, beta: float, threshold: float) -> Floats:
 SOFTPLUS = Op(
     "softplus",
     (
-        Form(
+        Overload(
             (INPUT, Option("beta", 1.0, (2.0, 0.1, 50.0), POSITIVE), Option("threshold", 20.0, (5.0, 1.0), REAL)),
             softplus,
             stable_softplus,
@@ -103,7 +105,7 @@ def stable_softsign(input: Floats) -> Floats:
     return jnp.where(size < 1, input / (1 + size), jnp.where(input < 0, -1, 1) * (1 - 1 / (1 + size)))
 
 
-SOFTSIGN = Op("softsign", (Form((INPUT,), softsign, stable_softsign, scale=bounded),), ("soft_sign",))
+SOFTSIGN = Op("softsign", (Overload((INPUT,), softsign, stable_softsign, scale=bounded),), ("soft_sign",))
 
 
 def logit(input: Real, eps: Real | None) -> Real:
@@ -122,7 +124,7 @@ def stable_logit(input: Floats, eps: float | None) -> Floats:
 LOGIT = Op(
     "logit",
     (
-        Form(
+        Overload(
             (Tensor("input", PROBABILITY), Option("eps", None, (0.25, 2.0**-7), Interval(0, 0.5))),
             logit,
             stable_logit,

@@ -5,16 +5,16 @@ from dataclasses import replace
 import numpy as np
 
 from oracle import exact
-from oracle.domains import LOG_PROBABILITY, PROBABILITY
-from oracle.dtypes import Array
 from oracle.exact import Real, exp, fsum, log
 from oracle.lazy import jnp
 from oracle.ops import stable
 from oracle.ops.backward import aten, of_output
 from oracle.ops.stable import Floats
-from oracle.spec import Batching, Form, Op, Option, Tensor, along_dim, bounded, selector
+from oracle.spec.domains import LOG_PROBABILITY, PROBABILITY
+from oracle.spec.dtypes import Array
+from oracle.spec.op import Batching, Op, Option, Overload, Tensor, along_dim, bounded, selector
 
-LOGITS = Tensor("input", core="C", axes=along_dim, less="max", masked=True)
+LOGITS = Tensor("input", core="C", axes=along_dim, relative_to="max", masked=True)
 DIM = Option("dim", -1, (0, 1, -2), required=True)
 
 
@@ -42,7 +42,7 @@ def stable_softmax_backward(grad_output: Floats, output: Floats) -> Floats:
 
 
 SOFTMAX = Op(
-    "softmax", (Form((LOGITS, DIM), softmax, stable_softmax, scale=largest_probability, output="C"),), ("_softmax",)
+    "softmax", (Overload((LOGITS, DIM), softmax, stable_softmax, scale=largest_probability, output="C"),), ("_softmax",)
 )
 SOFTMAX_BACKWARD = aten(
     "_softmax_backward_data",
@@ -66,7 +66,7 @@ def stable_log_softmax_backward(grad_output: Floats, output: Floats) -> Floats:
 
 LOG_SOFTMAX = Op(
     "log_softmax",
-    (Form((LOGITS, DIM), log_softmax, lambda input: stable.log_softmax(input), output="C"),),
+    (Overload((LOGITS, DIM), log_softmax, lambda input: stable.log_softmax(input), output="C"),),
     ("_log_softmax",),
 )
 LOG_SOFTMAX_BACKWARD = aten(
@@ -100,7 +100,9 @@ def stable_logaddexp(input: Floats, other: Floats) -> Floats:
 
 
 # Their values may be large, but all that they add to the largest input is at most log C.
-_LOGSUMEXP = Form((LOGITS, DIM, selector("keepdim", False, default=True)), logsumexp, stable_logsumexp, scale=bounded)
+_LOGSUMEXP = Overload(
+    (LOGITS, DIM, selector("keepdim", False, default=True)), logsumexp, stable_logsumexp, scale=bounded
+)
 _KEPT = replace(
     _LOGSUMEXP,
     parameters=(LOGITS, DIM, selector("keepdim", True)),
@@ -115,8 +117,11 @@ LOGSUMEXP = Op("logsumexp", (_LOGSUMEXP, _KEPT))
 LOGADDEXP = Op(
     "logaddexp",
     (
-        Form(
-            (Tensor("input", less="other", masked=True), Tensor("other", batching=Batching.BROADCAST, masked=True)),
+        Overload(
+            (
+                Tensor("input", relative_to="other", masked=True),
+                Tensor("other", batching=Batching.BROADCAST, masked=True),
+            ),
             logaddexp,
             stable_logaddexp,
             scale=bounded,

@@ -10,17 +10,18 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from oracle import api
+from oracle.adapters.loading import import_path_restored
 from oracle.adapters.user import Implementation
-from oracle.declared import Limits
-from oracle.dtypes import DType
+from oracle.checks.plot_cases import Absent, Errors, Grid, Heatmap, Landmark, PlotCases, trace_plot
+from oracle.checks.traces import UNCHECKED, Series
 from oracle.errors import OracleError
-from oracle.loading import import_path_restored
-from oracle.plot.surveys import Absent, Errors, Grid, Heatmap, Landmark, Survey, survey
-from oracle.plot.traces import UNCHECKED, Series
-from oracle.report import Report
-from oracle.request import Job, Names, chosen_backends, listed, plan_jobs
-from oracle.spec import Op, Scalar
-from oracle.workers import Isolation, Pool
+from oracle.report.report import Report
+from oracle.run.dispatch import run_jobs
+from oracle.run.request import Job, Names, chosen_backends, listed, plan_jobs
+from oracle.run.workers import Isolation
+from oracle.spec.dtypes import DType
+from oracle.spec.limits import Limits
+from oracle.spec.op import Op, Scalar
 
 if TYPE_CHECKING:
     from oracle.plot.style import Picture
@@ -80,12 +81,11 @@ def overview(op: Any = None, impl: Function | None = None, **settings: Any) -> "
 
 @import_path_restored()
 def _surveyed(
-    kind: Survey, op: Op | str, impl: Impl, *, isolation: Isolation | None = None, **settings: Any
+    kind: PlotCases, op: Op | str, impl: Impl, *, isolation: Isolation | None = None, **settings: Any
 ) -> tuple[str, list[str], list[Any]]:
     """The title, the notes, and what each backend gave."""
     tasks = [(kind, job) for job in _jobs(op, impl, **settings)]
-    done = dict(Pool(survey, tasks, isolation) if isolation else enumerate(map(survey, tasks)))
-    answers = [done[index] for index in sorted(done)]
+    answers = run_jobs(trace_plot, tasks, isolation, title="plotting")
     found = [each for each in answers if not isinstance(each, Absent)]
     series = [each.series if isinstance(each, Grid) else each for each in found]
     notes = [f"{each.backend}: not checked ({each.why})" for each in answers if isinstance(each, Absent)]

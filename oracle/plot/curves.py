@@ -9,11 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from oracle.dtypes import Array
-from oracle.literals import brief
+from oracle.checks.traces import UNCHECKED, Series, Trace
+from oracle.expect.verdict import IMPRECISE, WRONG, Verdict
 from oracle.plot.style import DASHES, FILLS, INKS, MARKED, Picture, add_legend, literal, marker, marker_keys, picture
-from oracle.plot.traces import UNCHECKED, Series, Trace
-from oracle.verdict import IMPRECISE, WRONG, Verdict
+from oracle.spec.dtypes import Array
+from oracle.spec.literals import brief
 
 _BANDS = (Verdict.ACCURATE, Verdict.IMPRECISE, Verdict.WRONG)
 #: Larger errors, and results that are no number, are drawn along the top.
@@ -78,11 +78,15 @@ def _error_panel(axes: Axes, lines: Sequence[tuple[Array, Trace]]) -> None:
     axes.minorticks_off()
     powers = np.arange(0, np.log10(ceiling) + 0.01, np.ceil(np.log10(ceiling) / 5))
     axes.set_yticks([0, *10**powers], ["0", *map(_tick, 10**powers)])
-    inputs, widest = max(lines, key=lambda line: np.isfinite(line[1].tight).sum())
-    known = ~np.isnan(widest.tight)
+    inputs, widest = max(lines, key=lambda line: np.isfinite(line[1].accurate_tolerance).sum())
+    known = ~np.isnan(widest.accurate_tolerance)
     if not known.any():
         _say_unchecked(axes, lines)
-    edges = [0, *(np.minimum(x, 3 * ceiling) for x in (widest.tight, widest.loose)), 3 * ceiling]
+    edges = [
+        0,
+        *(np.minimum(x, 3 * ceiling) for x in (widest.accurate_tolerance, widest.imprecise_tolerance)),
+        3 * ceiling,
+    ]
     for band, low, high in zip(_BANDS, edges, edges[1:], strict=False):
         axes.fill_between(inputs, low, high, where=known, facecolor=FILLS[band], linewidth=0)
     for at, (inputs, trace) in enumerate(lines):

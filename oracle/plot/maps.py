@@ -9,12 +9,12 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, SymLogNorm
 from matplotlib.patches import Patch
 
-from oracle.literals import brief
+from oracle.checks.plot_cases import Grid
+from oracle.checks.traces import UNCHECKED
+from oracle.expect.verdict import Verdict
 from oracle.plot.style import FILLS, MARKED, Picture, add_legend, literal, marker, marker_keys, picture
-from oracle.plot.surveys import Grid
-from oracle.plot.traces import UNCHECKED
 from oracle.render.views import SYMBOLS, Overview
-from oracle.verdict import Verdict
+from oracle.spec.literals import brief
 
 #: The darkest colour is that of the largest error, kept between these so that rounding alone stays pale.
 _DARKEST = (1e4, 1e8)

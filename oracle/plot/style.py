@@ -9,8 +9,8 @@ from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from oracle.expect.verdict import Verdict
 from oracle.render.console import printable
-from oracle.verdict import Verdict
 
 #: Okabe and Ito's, which people with any colour vision tell apart. Each verdict also has a marker or a word.
 INKS = ("#0072b2", "#009e73", "#cc79a7", "#56b4e9", "#8c6d31", "#7b3fbf")

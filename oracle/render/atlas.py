@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator, Sequence
 from urllib.parse import quote
 
-from oracle.literals import brief
+from oracle.expect.verdict import Verdict
 from oracle.ops import OPS
 from oracle.render.markdown import code, escaped, fenced, table
-from oracle.render.report import lead_sights, witness
-from oracle.report import Cause, Report, worst
-from oracle.results import Sight
-from oracle.verdict import Verdict
+from oracle.render.report import lead_landmarks
+from oracle.report.report import FindingGroup, Report, worst
+from oracle.report.results import LandmarkResult, witness
+from oracle.spec.literals import brief
 
 _VERSIONED = ("torch", "jax", "optax", "python", "machine")
 _REMAKE = "python -m oracle compare --all --json all.json\npython -m oracle atlas all.json --output {}"
@@ -39,7 +39,7 @@ def atlas(report: Report, path: str, snippets: str) -> str:
             own = [each for each in causes if (each.result.backend, each.finding.verdict) == (backend, verdict)]
             rows = [_row(each, f"{quote(snippets)}#{_anchor(report, each)}") for each in sorted(own, key=_place)]
             blocks += [f"## {escaped(backend)}: {verdict}", table(["op", "cause", "witness", "in"], rows)] * bool(rows)
-    return "\n\n".join([*blocks, *_conventions(report.sights, backends)]) + "\n"
+    return "\n\n".join([*blocks, *_conventions(report.landmark_results, backends)]) + "\n"
 
 
 def snippets_page(report: Report) -> str:
@@ -60,23 +60,23 @@ def _counts(report: Report, backends: Sequence[str]) -> Iterator[list[str]]:
         yield [code(backend), *map(str, (len(ops), worsts.count(Verdict.WRONG), worsts.count(Verdict.IMPRECISE)))]
 
 
-def _wrong(report: Report) -> list[Cause]:
+def _wrong(report: Report) -> list[FindingGroup]:
     return [each for each in report.causes if each.finding.verdict is Verdict.WRONG]
 
 
-def _place(cause: Cause) -> tuple[bool, str]:
+def _place(cause: FindingGroup) -> tuple[bool, str]:
     """What happens at ordinary magnitudes comes first."""
     return cause.finding.extreme, cause.result.op
 
 
-def _anchor(report: Report, cause: Cause) -> str:
+def _anchor(report: Report, cause: FindingGroup) -> str:
     key = cause.result.backend, cause.result.op
     kin = [each.finding for each in report.causes if (each.result.backend, each.result.op) == key]
     number = next(at for at, each in enumerate(kin, 1) if each is cause.finding)
     return quote(f"{key[0]}-{key[1]}-{number}".lower())
 
 
-def _row(cause: Cause, link: str) -> list[str]:
+def _row(cause: FindingGroup, link: str) -> list[str]:
     finding = cause.finding
     title = finding.cause if isinstance(finding.observed, str) else finding.cause.partition(":")[0]
     needs = finding.cause.rpartition(" (with ")[2] if " (with " in finding.cause.removeprefix(title) else ""
@@ -91,12 +91,14 @@ def _row(cause: Cause, link: str) -> list[str]:
     ]
 
 
-def _conventions(sights: Sequence[Sight], backends: Sequence[str]) -> Iterator[str]:
-    points: dict[tuple[str, str, str], dict[str, Sight]] = {}
-    for sight in lead_sights(sights):
-        forward = sight.op not in OPS or not OPS[sight.op].forms[0].backward
-        if sight.open and forward and not sight.quantity.startswith("hess"):
-            points.setdefault((sight.op, sight.quantity, sight.at), {})[sight.backend] = sight
+def _conventions(landmark_results: Sequence[LandmarkResult], backends: Sequence[str]) -> Iterator[str]:
+    points: dict[tuple[str, str, str], dict[str, LandmarkResult]] = {}
+    for landmark_result in lead_landmarks(landmark_results):
+        forward = landmark_result.op not in OPS or not OPS[landmark_result.op].overloads[0].backward
+        if landmark_result.open and forward and not landmark_result.quantity.startswith("hess"):
+            points.setdefault((landmark_result.op, landmark_result.quantity, landmark_result.at), {})[
+                landmark_result.backend
+            ] = landmark_result
     finite: list[list[str]] = []
     others: list[list[str]] = []
     for (op, quantity, at), seen in points.items():

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from oracle.generation.calibration import Calibration, Call, Fit, Response
 from oracle.render.console import grid, plain
+from oracle.report.calibration import Calibration, Call, Fit, Response
 
 #: Of each op and backend, this many kinds of failure are shown.
 _FAILURES = 3

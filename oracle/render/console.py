@@ -8,7 +8,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from oracle.verdict import Verdict
+from oracle.expect.verdict import Verdict
 
 STYLES = {
     Verdict.ACCURATE: "green",

@@ -3,10 +3,10 @@
 import numpy as np
 from rich.console import Group
 
-from oracle.dtypes import Array
-from oracle.evaluation import Evaluation
-from oracle.literals import brief
+from oracle.checks.evaluation import Evaluation
 from oracle.render.console import grid, plain
+from oracle.spec.dtypes import Array
+from oracle.spec.literals import brief
 
 _MOST_ROWS = 12
 

@@ -1,4 +1,4 @@
-"""The outcome of `gate` or `diff` in a terminal, and the wording that its other forms share."""
+"""The outcome of `gate` or `diff` in a terminal, and the wording that its other overloads share."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,9 +7,9 @@ from rich.console import Group, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from oracle.gating.changes import Change
-from oracle.gating.outcome import Outcome
-from oracle.gating.runs import runs_of
+from oracle.checks.gate.changes import Change
+from oracle.checks.gate.report import GateReport
+from oracle.checks.gate.runs import runs_of
 from oracle.render.console import plain
 
 _SHOWN = 12
@@ -49,7 +49,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def closing(outcome: Outcome) -> tuple[str, str]:
+def closing(outcome: GateReport) -> tuple[str, str]:
     """The verdict in a word, and what goes with it."""
     checked = counted(sum(any(each.points for each in run.results) for run in runs_of(outcome.report)), "run")
     accepted, failing = counted(outcome.accepted, "accepted finding"), len(topics(outcome.failures))
@@ -75,7 +75,7 @@ def details(changes: Iterable[Change]) -> str:
     return "\n".join(blocks)
 
 
-def render(outcome: Outcome, *, verbose: bool = False) -> Group:
+def render(outcome: GateReport, *, verbose: bool = False) -> Group:
     parts: list[RenderableType] = [plain(note, "dim") for note in outcome.notes]
     every = topics(outcome.changes)
     for topic in (shown := every[: None if verbose or outcome.command == "diff" else _SHOWN]):

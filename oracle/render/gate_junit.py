@@ -2,8 +2,8 @@
 
 from xml.etree import ElementTree
 
-from oracle.gating.outcome import Outcome
-from oracle.gating.runs import runs_of
+from oracle.checks.gate.report import GateReport
+from oracle.checks.gate.runs import runs_of
 from oracle.render.console import printable
 from oracle.render.gate import details
 
@@ -19,7 +19,7 @@ def _add(parent: ElementTree.Element, tag: str, text: str = "", **attributes: st
     return element
 
 
-def junit(outcome: Outcome) -> str:
+def junit(outcome: GateReport) -> str:
     root = ElementTree.Element("testsuites")
     suite = _add(root, "testsuite", name=f"oracle {outcome.command}")
     runs, failures = {run.key: run for run in runs_of(outcome.report)}, outcome.failures

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
-from oracle.gating.outcome import Outcome
-from oracle.gating.runs import runs_of
+from oracle.checks.gate.report import GateReport
+from oracle.checks.gate.runs import runs_of
 from oracle.render.gate import Topic, closing, topics
 from oracle.render.markdown import escaped, fenced, table
-from oracle.report import worst
+from oracle.report.report import worst
 
 #: GitHub refuses a step's summary of over 1 MiB.
 _MOST_TOPICS, _LONGEST_SNIPPET = 50, 8000
 
 
-def markdown(outcome: Outcome) -> str:
+def markdown(outcome: GateReport) -> str:
     word, sentence = closing(outcome)
     blocks = [f"## oracle {outcome.command}: {word.lower()}", *map(escaped, (sentence, *outcome.notes))]
     every = topics(outcome.changes)
@@ -31,7 +31,7 @@ def _topic(topic: Topic) -> Iterator[str]:
             yield f"<details><summary>Snippet</summary>\n\n{fenced(change.finding.repro, 'python')}\n\n</details>"
 
 
-def _verdicts(outcome: Outcome) -> str:
+def _verdicts(outcome: GateReport) -> str:
     failing, rows = {change.key for change in outcome.failures}, dict[tuple[str, str], dict[str, str]]()
     for run in runs_of(outcome.report):
         verdict = worst(result.verdict for result in run.results)

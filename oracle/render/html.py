@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from oracle.dtypes import DType
-from oracle.literals import strict
+from oracle.expect.verdict import Verdict
 from oracle.render.summary import Ending, summary_of
 from oracle.render.templates import asset, templates
 from oracle.render.views import by_op
-from oracle.report import Report
-from oracle.results import Result
-from oracle.sketch import EXPONENTS, LEVELS, CloseUp, Places, Sketch, Sketcher, bins_of
-from oracle.sweeping.profile import Profile, Sweep
-from oracle.verdict import Verdict
+from oracle.report.error_profile import EXPONENTS, LEVELS, CloseUp, ErrorProfile, ErrorProfiler, Places, bins_of
+from oracle.report.report import Report
+from oracle.report.results import Result
+from oracle.report.sweep import Profile, Sweep
+from oracle.spec.dtypes import DType
+from oracle.spec.literals import strict
 
 #: Errors are written as whole steps of log2(1 + ULPs), so many to a doubling, and -1 for an infinite one.
 _STEPS = 4
@@ -29,14 +29,16 @@ def page(ending: Ending) -> str:
     """Of a report, a sweep or a gate's outcome."""
     summary = summary_of(ending)
     report, ops = summary.report, by_op(summary.report)
-    sketches = map(_swept, ending.profiles) if isinstance(ending, Sweep) else (x.sketch for x in report.results)
-    sketch_of = dict(zip(map(id, report.results), sketches, strict=True))
+    error_profiles = (
+        map(_swept, ending.profiles) if isinstance(ending, Sweep) else (x.error_profile for x in report.results)
+    )
+    error_profile_of = dict(zip(map(id, report.results), error_profiles, strict=True))
     data = {
         "exponents": EXPONENTS,
         "levels": LEVELS,
         "steps": _STEPS,
         "ops": [
-            {"name": name, "runs": _verdicts(own), "curves": list(_curves(own.results, sketch_of))}
+            {"name": name, "runs": _verdicts(own), "curves": list(_curves(own.results, error_profile_of))}
             for name, own in ops.items()
         ],
     }
@@ -60,13 +62,13 @@ def page(ending: Ending) -> str:
     )
 
 
-def _swept(profile: Profile) -> Sketch:
+def _swept(profile: Profile) -> ErrorProfile:
     """From every binade of the sweep, and not only the points that the judge looked at again."""
-    sketcher = Sketcher()
+    profiler = ErrorProfiler()
     rows = [(x.at[profile.swept[0]], x.max_ulp, x.verdict.rank) for x in profile.binades]
     positions, ulps, ranks = np.array(rows, float).reshape(-1, 3).T
-    sketcher.add(Places(bins_of(positions)), ulps, ranks)
-    return sketcher.sketch()
+    profiler.add(Places(bins_of(positions)), ulps, ranks)
+    return profiler.error_profile()
 
 
 def _verdicts(report: Report) -> list[tuple[str, str, list[Verdict]]]:
@@ -78,7 +80,7 @@ def _verdicts(report: Report) -> list[tuple[str, str, list[Verdict]]]:
     return [(*run, sorted(verdicts)) for run, verdicts in runs.items()]
 
 
-def _curves(results: Sequence[Result], sketch_of: dict[int, Sketch | None]) -> Iterator[dict[str, Any]]:
+def _curves(results: Sequence[Result], error_profile_of: dict[int, ErrorProfile | None]) -> Iterator[dict[str, Any]]:
     """Of the value, the first gradient and second derivative, and whatever is wrong where those are not."""
     first: dict[str, str] = {}
     for result in results:
@@ -90,19 +92,25 @@ def _curves(results: Sequence[Result], sketch_of: dict[int, Sketch | None]) -> I
     dtypes = [result.dtype for result in results if result.points]
     lead = DType.FLOAT32 if DType.FLOAT32 in dtypes else next(iter(dtypes), None)
     for result in results:
-        if result.quantity in drawn and (sketch := sketch_of[id(result)]) and max(sketch.ranks) >= 0:
+        if (
+            result.quantity in drawn
+            and (error_profile := error_profile_of[id(result)])
+            and max(error_profile.ranks) >= 0
+        ):
             yield {
                 "run": (result.backend, result.dtype, result.quantity),
-                **_binned(sketch),
-                "near": sketch.close_up and _near(sketch.close_up),
-                "against": sketch.against,
-                "rows": [_binned(row) if max(row.ranks) >= 0 else None for row in sketch.rows if result.dtype == lead],
+                **_binned(error_profile),
+                "near": error_profile.close_up and _near(error_profile.close_up),
+                "against": error_profile.against,
+                "rows": [
+                    _binned(row) if max(row.ranks) >= 0 else None for row in error_profile.rows if result.dtype == lead
+                ],
             }
 
 
-def _binned(sketch: Sketch) -> dict[str, Any]:
-    errors = [round(_STEPS * math.log2(1 + x)) if math.isfinite(x) else -1 for x in sketch.ulps]
-    return {"errors": errors, "ranks": _digits(sketch.ranks)}
+def _binned(error_profile: ErrorProfile) -> dict[str, Any]:
+    errors = [round(_STEPS * math.log2(1 + x)) if math.isfinite(x) else -1 for x in error_profile.ulps]
+    return {"errors": errors, "ranks": _digits(error_profile.ranks)}
 
 
 def _digits(ranks: Sequence[int]) -> str:

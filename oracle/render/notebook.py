@@ -2,18 +2,18 @@
 
 from typing import Any
 
+from oracle.checks.evaluation import Evaluation
 from oracle.errors import OracleError
-from oracle.evaluation import Evaluation
-from oracle.generation.calibration import Calibration
+from oracle.expect.verdict import GRADES
 from oracle.render import calibration, evaluation, op
 from oracle.render.gate import counted
 from oracle.render.summary import WORDS, Ending, summary_of
 from oracle.render.templates import templates
 from oracle.render.views import blocks_of
-from oracle.report import Report
-from oracle.results import Finding
-from oracle.spec import Op
-from oracle.verdict import GRADES
+from oracle.report.calibration import Calibration
+from oracle.report.report import Report
+from oracle.report.results import Finding
+from oracle.spec.op import Op
 
 _COLUMNS = ("op", "backend", "dtype", "quantity", "verdict", "points", "max_ulp")
 

@@ -7,19 +7,19 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from oracle.constraints import describe, layout
-from oracle.literals import brief
-from oracle.probe import probes_of
 from oracle.render.console import grid, plain
-from oracle.spec import Form, Op, Tensor, invoke
+from oracle.spec.constraints import describe, layout
+from oracle.spec.literals import brief
+from oracle.spec.op import Op, Overload, Tensor, invoke
+from oracle.spec.quantity import quantities_of
 
 
-def argument_rows(form: Form) -> Iterator[tuple[str, str, str]]:
+def argument_rows(overload: Overload) -> Iterator[tuple[str, str, str]]:
     """Each argument's name, its values, and its shape or its default."""
-    for each in form.parameters:
+    for each in overload.parameters:
         if isinstance(each, Tensor):
             values = f"{each.domain}{', -inf masks' * each.masked}"
-            yield each.name, values, "optional; " * each.optional + layout(form, each)
+            yield each.name, values, "optional; " * each.optional + layout(overload, each)
         else:
             others = ", ".join(map(brief, (*each.tries, *each.further)))
             tried = f"; tries {others}" * bool(others and " or " not in describe(each))
@@ -28,13 +28,13 @@ def argument_rows(form: Form) -> Iterator[tuple[str, str, str]]:
 
 def render(op: Op, backends: Sequence[str] = ()) -> Group:
     parts: list[RenderableType] = [Text.assemble(plain(op.name, "bold"), plain("  " + ", ".join(op.aliases), "dim"))]
-    parts.append(plain(inspect.getdoc(op.forms[0].definition) or ""))
-    for form in op.forms:
-        table = grid(form.label or "argument", "values", "")
-        for row in argument_rows(form):
+    parts.append(plain(inspect.getdoc(op.overloads[0].definition) or ""))
+    for overload in op.overloads:
+        table = grid(overload.label or "argument", "values", "")
+        for row in argument_rows(overload):
             table.add_row(*map(plain, row))
-        landmarks = dict.fromkeys(brief(float(x) + 0.0) for x in (0, *invoke(form.landmarks, form.defaults)))
-        checked = dict.fromkeys(probe.quantity for probe in probes_of(form, form.tensors))
+        landmarks = dict.fromkeys(brief(float(x) + 0.0) for x in (0, *invoke(overload.landmarks, overload.defaults)))
+        checked = dict.fromkeys(quantity.name for quantity in quantities_of(overload, overload.tensors))
         parts += [
             Text(""),
             table,

@@ -3,17 +3,16 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 from rich.console import Group, RenderableType
 from rich.padding import Padding
 from rich.segment import Segment
 from rich.text import Text
 
-from oracle.literals import brief
+from oracle.expect.verdict import Verdict
 from oracle.render.console import STYLES, grid, plain
-from oracle.report import Cause, Report, worst
-from oracle.results import Finding, Result, Sight
-from oracle.verdict import Verdict
+from oracle.report.report import FindingGroup, Report, worst
+from oracle.report.results import LandmarkResult, Result, witness
+from oracle.spec.literals import brief
 
 _WORDS = dict(zip(Verdict, ("ok", "conv", "imprec", "WRONG", "-"), strict=True))
 _LEGEND = "ok accurate · conv convention · imprec imprecise · - not checked"
@@ -29,7 +28,9 @@ def render(report: Report, *, verbose: bool = False) -> Group:
     parts: list[RenderableType] = []
     if len(ops) == 1 or verbose:
         for op in ops:
-            own = Report(tuple(x for x in report.results if x.op == op), tuple(x for x in report.sights if x.op == op))
+            own = Report(
+                tuple(x for x in report.results if x.op == op), tuple(x for x in report.landmark_results if x.op == op)
+            )
             parts += [_heading(own), *_verdicts(own.results), plain(_LEGEND, "dim"), *_landmarks(own, verbose)]
             parts += [*_disagreements(own, verbose), *_left_out(own.results, verbose)]
     else:
@@ -85,22 +86,33 @@ def _overview(report: Report) -> RenderableType:
     return table
 
 
-def lead_sights(sights: Sequence[Sight]) -> list[Sight]:
-    dtypes = _unique(sight.dtype for sight in sights)
-    return [sight for sight in sights if sight.dtype == ("float32" if "float32" in dtypes else dtypes[0])]
+def lead_landmarks(landmark_results: Sequence[LandmarkResult]) -> list[LandmarkResult]:
+    dtypes = _unique(landmark_result.dtype for landmark_result in landmark_results)
+    return [
+        landmark_result
+        for landmark_result in landmark_results
+        if landmark_result.dtype == ("float32" if "float32" in dtypes else dtypes[0])
+    ]
 
 
 def _landmarks(report: Report, verbose: bool) -> Iterator[RenderableType]:
-    if not (sights := lead_sights(report.sights)):
+    if not (landmark_results := lead_landmarks(report.landmark_results)):
         return
-    quantities = [each for each in _unique(sight.quantity for sight in sights) if not each.startswith("hess")]
-    backends = _unique(sight.backend for sight in sights)
-    found = {(sight.at, sight.quantity, sight.backend): sight for sight in sights}
-    names = [pair.partition("=")[0] for pair in sights[0].at.split()]
+    quantities = [
+        each
+        for each in _unique(landmark_result.quantity for landmark_result in landmark_results)
+        if not each.startswith("hess")
+    ]
+    backends = _unique(landmark_result.backend for landmark_result in landmark_results)
+    found = {
+        (landmark_result.at, landmark_result.quantity, landmark_result.backend): landmark_result
+        for landmark_result in landmark_results
+    }
+    names = [pair.partition("=")[0] for pair in landmark_results[0].at.split()]
     headers = [f"{each.partition(':')[0] * (x == 'exact')}\n{x}" for each in quantities for x in ("exact", *backends)]
-    table = grid(f"{sights[0].dtype} at\n{', '.join(names)}", *headers, right=range(1, len(headers) + 1))
+    table = grid(f"{landmark_results[0].dtype} at\n{', '.join(names)}", *headers, right=range(1, len(headers) + 1))
     table.padding = (0, 0, 0, 1)
-    for at in _unique(sight.at for sight in sights)[: None if verbose else _LANDMARKS]:
+    for at in _unique(landmark_result.at for landmark_result in landmark_results)[: None if verbose else _LANDMARKS]:
         cells = [plain(", ".join(pair.partition("=")[2] for pair in at.split()))]
         for quantity in quantities:
             row = [found.get((at, quantity, backend)) for backend in backends]
@@ -113,9 +125,13 @@ def _landmarks(report: Report, verbose: bool) -> Iterator[RenderableType]:
 
 
 def _disagreements(report: Report, verbose: bool) -> Iterator[RenderableType]:
-    if len(_unique(sight.backend for sight in report.sights)) < 2:
+    if len(_unique(landmark_result.backend for landmark_result in report.landmark_results)) < 2:
         return
-    groups = list(Report((), tuple(report.sights if verbose else lead_sights(report.sights))).disagreements())
+    groups = list(
+        Report(
+            (), tuple(report.landmark_results if verbose else lead_landmarks(report.landmark_results))
+        ).disagreements()
+    )
     groups.sort(key=lambda group: (-worst(each.verdict for each in group).rank, group[0].quantity != "value"))
     shown = groups[: None if verbose else _DISAGREEMENTS]
     yield Text("")
@@ -143,19 +159,7 @@ def _left_out(results: Sequence[Result], verbose: bool) -> Iterator[RenderableTy
             yield plain(f"Not checked on {backend}: {'; '.join(texts)}.", "dim")
 
 
-def witness(result: Result, finding: Finding) -> str:
-    """The call and its two results, in one line."""
-    args = " ".join(f"{name}={brief(value, result.dtype)}" for name, value in finding.args.items())
-    if isinstance(finding.observed, str) or finding.exact is None:
-        return f"{result.dtype} {result.quantity} at {args}"
-    exact, observed = (np.ravel(each).tolist() for each in (finding.exact, finding.observed))
-    apart = {n for n in range(2, 17) if brief(exact, digits=n) != brief(observed, digits=n)}
-    digits = min((n for n in apart if n - 1 in apart), default=4)
-    got, wanted = (brief(each[0] if len(each) == 1 else each, digits=digits) for each in (observed, exact))
-    return f"{result.dtype} {result.quantity} at {args} is {got}, exact {wanted}"
-
-
-def describe(cause: Cause, *, with_op: bool = False, with_snippet: bool = False) -> Iterator[RenderableType]:
+def describe(cause: FindingGroup, *, with_op: bool = False, with_snippet: bool = False) -> Iterator[RenderableType]:
     result, finding = cause.result, cause.finding
     label = _WORDS[finding.verdict] if finding.verdict is Verdict.WRONG else str(finding.verdict)
     who = f"{result.op} on " * with_op + result.backend + " (shared)" * finding.shared

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from oracle.gating.outcome import Outcome
+from oracle.checks.gate.report import GateReport
 from oracle.render import gate, sweep
 from oracle.render.views import Table, blocks_of
-from oracle.report import Report
-from oracle.sweeping.profile import Sweep
+from oracle.report.report import Report
+from oracle.report.sweep import Sweep
 
-Ending: TypeAlias = Report | Sweep | Outcome
+Ending: TypeAlias = Report | Sweep | GateReport
 #: By exit code.
 WORDS = ("PASSED", "FAILED", "NOT CHECKED")
 
@@ -29,7 +29,7 @@ class Summary:
 
 
 def summary_of(ending: Ending) -> Summary:
-    if isinstance(ending, Outcome):
+    if isinstance(ending, GateReport):
         word, sentence = gate.closing(ending)
         return Summary(ending.report, ending.passed, word, sentence, ending.notes, gate.topics(ending.changes))
     report = ending.report if isinstance(ending, Sweep) else ending

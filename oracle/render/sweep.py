@@ -9,12 +9,12 @@ from typing import TypeAlias
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from oracle.literals import brief
+from oracle.expect.verdict import Verdict
 from oracle.render.console import STYLES, grid, plain
 from oracle.render.report import _closing, describe
-from oracle.results import Result
-from oracle.sweeping.profile import Binade, Profile, Stretch, Sweep
-from oracle.verdict import Verdict
+from oracle.report.results import Result
+from oracle.report.sweep import Binade, Profile, Stretch, Sweep
+from oracle.spec.literals import brief
 
 Columns: TypeAlias = Sequence[tuple[Result, Profile]]
 

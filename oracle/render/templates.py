@@ -7,12 +7,12 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from oracle.dtypes import DType
-from oracle.literals import brief
-from oracle.ranges import Ranges
 from oracle.render import views
 from oracle.render.console import printable
-from oracle.render.report import witness
+from oracle.report.ranges import Ranges
+from oracle.report.results import witness
+from oracle.spec.dtypes import DType
+from oracle.spec.literals import brief
 
 _MOST_RANGES = 4
 

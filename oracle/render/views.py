@@ -7,11 +7,11 @@ from rich.console import Group
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from oracle.literals import brief
+from oracle.expect.verdict import Verdict
 from oracle.render.console import STYLES
-from oracle.report import Report, worst
-from oracle.results import Result, Sight
-from oracle.verdict import Verdict
+from oracle.report.report import Report, worst
+from oracle.report.results import LandmarkResult, Result
+from oracle.spec.literals import brief
 
 #: So that no verdict rests on its colour.
 SYMBOLS = dict(zip(Verdict, "✓◇△✗–", strict=True))
@@ -61,12 +61,12 @@ class Overview:
 
 
 def by_op(report: Report) -> dict[str, Report]:
-    parts: dict[str, tuple[list[Result], list[Sight]]] = {result.op: ([], []) for result in report.results}
+    parts: dict[str, tuple[list[Result], list[LandmarkResult]]] = {result.op: ([], []) for result in report.results}
     for result in report.results:
         parts[result.op][0].append(result)
-    for sight in report.sights:
-        parts[sight.op][1].append(sight)
-    return {op: Report(tuple(results), tuple(sights)) for op, (results, sights) in parts.items()}
+    for landmark_result in report.landmark_results:
+        parts[landmark_result.op][1].append(landmark_result)
+    return {op: Report(tuple(results), tuple(landmark_results)) for op, (results, landmark_results) in parts.items()}
 
 
 def _runs(results: Iterable[Result]) -> list[Column]:
@@ -115,10 +115,12 @@ def _counted(results: Sequence[Result]) -> Cell:
 
 def landmarks_table(report: Report) -> Table | None:
     """One op's results at its landmarks and tails, in float32 if that was run."""
-    if not report.sights:
+    if not report.landmark_results:
         return None
-    dtype = min((sight.dtype for sight in report.sights), key=lambda dtype: dtype != "float32")
-    found = {(x.at, x.quantity, x.backend): x for x in report.sights if x.dtype == dtype}
+    dtype = min(
+        (landmark_result.dtype for landmark_result in report.landmark_results), key=lambda dtype: dtype != "float32"
+    )
+    found = {(x.at, x.quantity, x.backend): x for x in report.landmark_results if x.dtype == dtype}
     places, quantities, backends = (list(dict.fromkeys(names)) for names in zip(*found, strict=True))
     columns = [Column(f"{dtype} at")]
     for quantity in quantities:
@@ -130,12 +132,14 @@ def landmarks_table(report: Report) -> Table | None:
     return Table(columns, rows)
 
 
-def _beside(sights: Sequence[Sight | None]) -> Iterator[Cell]:
-    known = next(filter(None, sights), None)
+def _beside(landmark_results: Sequence[LandmarkResult | None]) -> Iterator[Cell]:
+    known = next(filter(None, landmark_results), None)
     yield Cell("" if known is None else "open" if known.open else brief(known.exact))
-    for sight in sights:
-        marked = sight.verdict if sight and sight.verdict is not Verdict.ACCURATE else None
-        yield Cell(brief(sight.observed) if sight else "", marked)
+    for landmark_result in landmark_results:
+        marked = (
+            landmark_result.verdict if landmark_result and landmark_result.verdict is not Verdict.ACCURATE else None
+        )
+        yield Cell(brief(landmark_result.observed) if landmark_result else "", marked)
 
 
 def left_out(report: Report) -> Iterator[str]:

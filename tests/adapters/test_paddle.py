@@ -8,17 +8,17 @@ import pytest
 import oracle
 from oracle.adapters.paddle_bindings import BINDINGS
 from oracle.adapters.registry import find_backend
-from oracle.arguments import case_from
-from oracle.case import Manner
 from oracle.cases.plan import Plan
-from oracle.dtypes import DType
-from oracle.expected import exact_result
+from oracle.expect.expectations import exact_result
 from oracle.ops import OPS
-from oracle.probe import VALUE, Kind, Probe
-from oracle.request import Job
-from oracle.runner import examiner_of
+from oracle.run.job import grader_of
+from oracle.run.request import Job
+from oracle.spec.arguments import case_from
+from oracle.spec.case import Variant
+from oracle.spec.dtypes import DType
+from oracle.spec.quantity import VALUE, Mode, Quantity
 
-RAW, BOTH, GRAD = "sigmoid_cross_entropy_with_logits", "paddle,paddle-prim", Probe(Kind.GRAD, "input")
+RAW, BOTH, GRAD = "sigmoid_cross_entropy_with_logits", "paddle,paddle-prim", Quantity(Mode.GRAD, "input")
 
 
 @pytest.fixture(scope="module")
@@ -68,14 +68,14 @@ def test_mean_all_is_decomposed_once_for_all_lengths_and_again_for_each_static_o
 
     from oracle.adapters.paddle_prim import operators
 
-    adapter = find_backend("paddle-prim").adapter(OPS[RAW], OPS[RAW].forms[0], None)
+    adapter = find_backend("paddle-prim").adapter(OPS[RAW], OPS[RAW].overloads[0], None)
     adapter.programs.clear()
-    for manner, programs in ((Manner.PLAIN, 2), (Manner.STATIC, 6)):
+    for variant, programs in ((Variant.PLAIN, 2), (Variant.STATIC, 6)):
         for length in (3, 8):
             given = {"input": np.linspace(1, 2, length), "target": np.ones(length), "reduction": "mean_all"}
-            case = replace(case_from(OPS[RAW], given, DType.FLOAT64), manner=manner)
-            for probe, result in adapter.observe(case, [VALUE, GRAD]).results.items():
-                np.testing.assert_allclose(result.values, exact_result(case, probe))
+            case = replace(case_from(OPS[RAW], given, DType.FLOAT64), variant=variant)
+            for quantity, result in adapter.observe(case, [VALUE, GRAD]).results.items():
+                np.testing.assert_allclose(result.values, exact_result(case, quantity))
         assert len(adapter.programs) == programs
     for program in adapter.programs.values():
         assert "exp" in operators(program) and not {RAW, "mean_all"} & set(operators(program))
@@ -85,15 +85,15 @@ def test_mean_all_is_decomposed_once_for_all_lengths_and_again_for_each_static_o
 
 @pytest.mark.parametrize("op", dict.fromkeys(key.partition(":")[0] for key in BINDINGS))
 def test_each_binding_means_the_same_as_its_op(op):
-    for form in OPS[op].forms:
-        examiner = examiner_of(Job(op, "paddle", DType.FLOAT64), form)
-        scope = examiner.scope
+    for overload in OPS[op].overloads:
+        grader = grader_of(Job(op, "paddle", DType.FLOAT64), overload)
+        scope = grader.scope
         # Unreduced: with an ignored label, Paddle's nll_loss writes past the end of a reduced result.
-        changed = {name: form.options[name].tries[0] if name in form.options else True for name in scope.free}
+        changed = {name: overload.options[name].tries[0] if name in overload.options else True for name in scope.free}
         for setting in ({}, changed | scope.reduced("none")):
             plan = Plan(scope)
-            case = scope.fit(plan.packed(plan.drawer("meaning", setting, width=4).units(6)))
-            observed = examiner.adapter.observe(case, [VALUE]).results[VALUE]
+            case = scope.fit(plan.packed(plan.sampler("meaning", setting, width=4).units(6)))
+            observed = grader.adapter.observe(case, [VALUE]).results[VALUE]
             np.testing.assert_allclose(observed.values, exact_result(case, VALUE), rtol=1e-5, atol=1e-6)
 
 

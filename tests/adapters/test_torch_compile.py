@@ -11,19 +11,19 @@ from torch.profiler import profile
 
 import oracle
 from oracle.adapters.registry import find_backend
-from oracle.arguments import case_from
-from oracle.case import Manner
-from oracle.dtypes import DType
-from oracle.expected import exact_result
-from oracle.observation import Why
+from oracle.expect.expectations import exact_result
 from oracle.ops import OPS
-from oracle.probe import VALUE, Kind, Probe
+from oracle.spec.arguments import case_from
+from oracle.spec.case import Variant
+from oracle.spec.dtypes import DType
+from oracle.spec.observation import Why
+from oracle.spec.quantity import VALUE, Mode, Quantity
 
-OP, GRAD = OPS["softplus"], Probe(Kind.GRAD, "input")
+OP, GRAD = OPS["softplus"], Quantity(Mode.GRAD, "input")
 
 
 def new_adapter():
-    return find_backend("torch-compile").adapter(OP, OP.forms[0], None)
+    return find_backend("torch-compile").adapter(OP, OP.overloads[0], None)
 
 
 @pytest.fixture(scope="module")
@@ -31,25 +31,25 @@ def adapter():
     return new_adapter()
 
 
-def case_of(length, manner=Manner.PLAIN):
-    return replace(case_from(OP, {"input": np.linspace(-2, 3, length)}, DType.FLOAT32), manner=manner)
+def case_of(length, variant=Variant.PLAIN):
+    return replace(case_from(OP, {"input": np.linspace(-2, 3, length)}, DType.FLOAT32), variant=variant)
 
 
 def graphs():
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
-def eager_kernels(adapter, case, probes):
+def eager_kernels(adapter, case, quantities):
     """Those of ATen's softplus kernels that a call runs, once it is compiled and found right."""
-    for probe, result in adapter.observe(case, probes).results.items():
-        np.testing.assert_allclose(result.values, exact_result(case, probe), rtol=1e-5)
+    for quantity, result in adapter.observe(case, quantities).results.items():
+        np.testing.assert_allclose(result.values, exact_result(case, quantity), rtol=1e-5)
     with profile() as recorded:
-        adapter.observe(case, probes)
+        adapter.observe(case, quantities)
     return {event.name for event in recorded.events() if event.name.startswith("aten::softplus")}
 
 
 def test_both_passes_run_generated_code_and_not_aten(adapter):
-    eager = find_backend("torch").adapter(OP, OP.forms[0], None)
+    eager = find_backend("torch").adapter(OP, OP.overloads[0], None)
     assert eager_kernels(eager, case_of(5), [VALUE, GRAD]) == {"aten::softplus", "aten::softplus_backward"}
     assert not eager_kernels(adapter, case_of(5), [VALUE, GRAD])
 
@@ -59,7 +59,7 @@ def test_one_dynamic_graph_serves_other_lengths_and_a_static_one_does_not(adapte
     before = graphs()
     assert not eager_kernels(adapter, case_of(9), [VALUE]) and graphs() == before
     for count, length in enumerate((5, 9), 1):
-        assert not eager_kernels(adapter, case_of(length, Manner.STATIC), [VALUE]) and graphs() == before + count
+        assert not eager_kernels(adapter, case_of(length, Variant.STATIC), [VALUE]) and graphs() == before + count
 
 
 def test_past_the_recompile_limit_it_still_compiles_and_leaves_the_users_state_alone():
@@ -69,7 +69,7 @@ def test_past_the_recompile_limit_it_still_compiles_and_leaves_the_users_state_a
     with torch._dynamo.config.patch(recompile_limit=1):
         configs = [each.get_config_copy() for each in (torch._dynamo.config, torch._inductor.config)]
         for length in (5, 9):
-            assert not eager_kernels(adapter, case_of(length, Manner.STATIC), [VALUE])
+            assert not eager_kernels(adapter, case_of(length, Variant.STATIC), [VALUE])
         assert [each.get_config_copy() for each in (torch._dynamo.config, torch._inductor.config)] == configs
     own(torch.ones(2))
     assert len(compiled) == 1
@@ -87,10 +87,10 @@ def test_a_missing_compiler_is_named():
 
 
 def test_what_a_compiled_graph_lacks_is_refused(adapter):
-    results = adapter.observe(case := case_of(5), case.probes).results
-    assert {probe.kind for probe, each in results.items() if getattr(each, "why", None) is Why.REFUSED} == {
-        Kind.JVP,
-        Kind.HESS,
+    results = adapter.observe(case := case_of(5), case.quantities).results
+    assert {quantity.mode for quantity, each in results.items() if getattr(each, "why", None) is Why.REFUSED} == {
+        Mode.JVP,
+        Mode.HESS,
     }
 
 

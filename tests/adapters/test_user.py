@@ -15,14 +15,14 @@ import torch.utils.checkpoint
 
 import oracle
 from oracle.adapters.user import Implementation
-from oracle.arguments import case_from
-from oracle.dtypes import DType
 from oracle.judge.calls import call
 from oracle.ops import find
-from oracle.probe import VALUE, Kind, Probe
-from oracle.workers import Isolation, Pool
+from oracle.run.workers import Isolation, Pool
+from oracle.spec.arguments import case_from
+from oracle.spec.dtypes import DType
+from oracle.spec.quantity import VALUE, Mode, Quantity
 
-GRAD = Probe(Kind.GRAD, "input")
+GRAD = Quantity(Mode.GRAD, "input")
 ARGUMENTS = {"input": [0.5, -2.0], "target": [1.0, 0.25]}
 HALF = torch.tensor(0.5)
 
@@ -30,12 +30,12 @@ HALF = torch.tensor(0.5)
 def measured(function, run_snippet, op="bce_with_logits", arguments=ARGUMENTS, **settings):
     """The adapter, after its value and gradient have been held to exact results and its snippet to that gradient."""
     found = find(op)
-    adapter = Implementation(function, **settings).adapter(found, found.forms[0], None)
+    adapter = Implementation(function, **settings).adapter(found, found.overloads[0], None)
     arguments = {**arguments, **adapter.offer.pins}
     case = case_from(found, arguments, DType.FLOAT32)
     results, exact = call(adapter, case, [VALUE, GRAD]).results, oracle.eval(op, **arguments).to_dict()["reference"]
-    for probe in (VALUE, GRAD):
-        assert results[probe].values == pytest.approx(np.asarray(exact[probe.quantity]), rel=1e-5)
+    for quantity in (VALUE, GRAD):
+        assert results[quantity].values == pytest.approx(np.asarray(exact[quantity.name]), rel=1e-5)
     snippet = "\n".join([*adapter.snippet(case, GRAD), 'print("observed:", observed.tolist())'])
     assert np.array_equal(run_snippet(snippet)["observed"], results[GRAD].values)
     return adapter
@@ -138,7 +138,7 @@ def test_a_custom_op_keeps_its_registered_backward(run_snippet):
     fused.register_autograd(WithSetup.backward, setup_context=WithSetup.setup_context)
     measured(fused, run_snippet)
     found = find("bce_with_logits")
-    assert Implementation(torch.ops.oracle_tests.bce).adapter(found, found.forms[0], None).offer.pins == {
+    assert Implementation(torch.ops.oracle_tests.bce).adapter(found, found.overloads[0], None).offer.pins == {
         "reduction": "none"
     }
 
@@ -169,7 +169,7 @@ def test_optax_gets_the_class_axis(run_snippet):
 
 def test_a_function_of_probabilities_alone_is_not_blamed_for_indices():
     op, soft = find("cross_entropy"), Implementation(lambda x, y: -(y * x.log_softmax(1)).sum(1))
-    assert [soft.adapter(op, form, None) is not None for form in op.forms] == [False, True]
+    assert [soft.adapter(op, overload, None) is not None for overload in op.overloads] == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -182,7 +182,7 @@ def test_a_function_of_probabilities_alone_is_not_blamed_for_indices():
 )
 def test_the_framework_is_inferred(function, adapter):
     op = find("bce_with_logits")
-    assert type(Implementation(function).adapter(op, op.forms[0], None)).__name__ == f"{adapter}Adapter"
+    assert type(Implementation(function).adapter(op, op.overloads[0], None)).__name__ == f"{adapter}Adapter"
 
 
 def test_a_file_in_a_package_imports_its_neighbours(tmp_path, run_snippet, monkeypatch):
@@ -242,7 +242,7 @@ def test_a_decorator_offers_only_the_options_of_the_function_behind_it():
         return losses(x, y) * (1 if weight is None else weight)
 
     op = find("bce_with_logits")
-    adapter = Implementation(lambda *args, **kwargs: weighted(*args, **kwargs)).adapter(op, op.forms[0], None)
+    adapter = Implementation(lambda *args, **kwargs: weighted(*args, **kwargs)).adapter(op, op.overloads[0], None)
     assert adapter.offer.accepts == {"input", "target", "weight"}
 
 
@@ -300,5 +300,5 @@ def test_a_file_keeps_its_64_bit_mode_and_the_next_file_does_not_get_it(tmp_path
 def squared_error_of(reference):
     op = find("mse_loss")
     case = case_from(op, {"input": [1.5], "target": [1.0], "reduction": "none"}, DType.FLOAT32)
-    result = call(Implementation(reference).adapter(op, op.forms[0], None), case, [VALUE]).results[VALUE]
+    result = call(Implementation(reference).adapter(op, op.overloads[0], None), case, [VALUE]).results[VALUE]
     return result.values.tolist(), result.dtype

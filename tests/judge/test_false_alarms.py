@@ -9,11 +9,11 @@ import torch
 
 import oracle
 from oracle.adapters.jax_jit import JaxAdapter
-from oracle.arguments import case_from
-from oracle.dtypes import DType
-from oracle.expected import Expectations
-from oracle.observation import Reading
-from oracle.probe import VALUE, Kind, Probe
+from oracle.expect.expectations import Expectations
+from oracle.spec.arguments import case_from
+from oracle.spec.dtypes import DType
+from oracle.spec.observation import Reading
+from oracle.spec.quantity import VALUE, Mode, Quantity
 from tests.zoo.sequences import capped_then_penalised
 from tests.zoo.specimen import with_slope
 
@@ -58,18 +58,18 @@ def test_either_side_of_a_cut_off_is_defensible_within_a_rounding_of_it():
 
 
 def test_what_only_a_draft_shows_is_no_finding(monkeypatch):
-    observe, drafts = JaxAdapter.observe, []
+    observe, skips_optimizing = JaxAdapter.observe, []
 
-    def spoiled(self, case, probes):
-        seen = observe(self, case, probes)
-        if case.draft and isinstance(value := seen.results.get(VALUE), Reading):
-            drafts.append(case)
+    def spoiled(self, case, quantities):
+        seen = observe(self, case, quantities)
+        if case.unoptimized and isinstance(value := seen.results.get(VALUE), Reading):
+            skips_optimizing.append(case)
             seen.results[VALUE] = dataclasses.replace(value, values=value.values + 1)
         return seen
 
     monkeypatch.setattr(JaxAdapter, "observe", spoiled)
     report = oracle.compare("relu", jax.nn.relu, dtype="float32", values_only=True, limits={"ndim": [2, 3]})
-    assert drafts and report.passed, report
+    assert skips_optimizing and report.passed, report
 
 
 def test_what_a_draft_shows_first_is_found():
@@ -83,14 +83,14 @@ def test_what_a_draft_shows_first_is_found():
 def test_terms_that_cancel_anywhere_in_a_row_count_towards_its_rounding():
     arguments = {"input": [[5, -30, -30, -30, -30]], "target": [4], "direction:input": [[0.75, 1, 1, 1, 0.75]]}
     case = case_from(oracle.show("cross_entropy"), arguments, DType.FLOAT32)
-    expected = Expectations(case)[Probe(Kind.JVP, "input")]
-    assert abs(expected.exact.item()) < 1e-14 and 2 < expected.tight.item() / DType.FLOAT32.eps < 8
+    expected = Expectations(case)[Quantity(Mode.JVP, "input")]
+    assert abs(expected.exact.item()) < 1e-14 and 2 < expected.accurate_tolerance.item() / DType.FLOAT32.eps < 8
 
 
 def test_the_bound_on_a_derivative_by_a_weight_does_not_shrink_with_that_weight():
     def bound(weight):
         case = case_from(oracle.show("gelu_backward"), {"grad_output": [weight], "self": [-6]}, DType.FLOAT32)
-        return Expectations(case)[Probe(Kind.GRAD, "grad_output")].loose.item()
+        return Expectations(case)[Quantity(Mode.GRAD, "grad_output")].imprecise_tolerance.item()
 
     assert bound(2.0**-16) == pytest.approx(bound(1), rel=1e-3)
 

@@ -12,20 +12,20 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from oracle.adapters.registry import find_backend
-from oracle.arguments import case_from
 from oracle.cases.options import combinations
 from oracle.cases.plan import Plan
 from oracle.cases.scope import Scope
-from oracle.dtypes import DType
 from oracle.errors import OracleError
-from oracle.expected import Expectations, arrange
+from oracle.expect.expectations import Expectations, arrange
 from oracle.judge.calls import call
-from oracle.observation import Reading
 from oracle.ops import OPS
-from oracle.probe import VALUE, Kind, Probe
+from oracle.spec.arguments import case_from
+from oracle.spec.dtypes import DType
+from oracle.spec.observation import Reading
+from oracle.spec.quantity import VALUE, Mode, Quantity
 
 TORCH, JAX = find_backend("torch"), find_backend("jax")
-FORWARD = [op for op in OPS.values() if TORCH.offers(op) and not op.forms[0].backward]
+FORWARD = [op for op in OPS.values() if TORCH.offers(op) and not op.overloads[0].backward]
 OTHERS = [op for op in OPS.values() if op not in FORWARD and (TORCH.offers(op) or JAX.offers(op))]
 MOST_ELEMENTS, MOST_SAMPLES = 700, 24
 NOT_MATHEMATICS = ("inplace", "dtype", "options", "distance_function")
@@ -46,8 +46,8 @@ def names(op):
 
 
 def opinfo_samples(op):
-    function = TORCH.adapter(op, op.forms[0], "cpu").callee.function
-    order = [each.name for each in op.forms[0].parameters]
+    function = TORCH.adapter(op, op.overloads[0], "cpu").callee.function
+    order = [each.name for each in op.overloads[0].parameters]
     if inspect.isfunction(function):
         order = list(inspect.signature(function).parameters)
     for info in databases()[0]:
@@ -64,24 +64,26 @@ def moduleinfo_samples(op):
             for sample in info.module_inputs_func(info, "cpu", torch.float64, False, False):
                 made = sample.constructor_input
                 options = inspect.signature(info.module_cls).bind(*made.args, **made.kwargs).arguments
-                yield {**dict(zip(op.forms[0].required, sample.forward_input.args, strict=False)), **options}
+                yield {**dict(zip(op.overloads[0].required, sample.forward_input.args, strict=False)), **options}
 
 
 def assert_agrees(backend, op, case):
-    case, probes = replace(case, kinds=(Kind.VALUE, Kind.GRAD)), [VALUE]
-    if case.form.order:
-        probes.append(Probe(Kind.GRAD, case.form.main.name))
-    results = call(backend.adapter(op, case.form, "cpu"), case, probes).results
+    case, quantities = replace(case, modes=(Mode.VALUE, Mode.GRAD)), [VALUE]
+    if case.overload.order:
+        quantities.append(Quantity(Mode.GRAD, case.overload.main.name))
+    results = call(backend.adapter(op, case.overload, "cpu"), case, quantities).results
     assert isinstance(results[VALUE], Reading), results[VALUE]
     expectations = Expectations(case)
-    for probe in (each for each in probes if isinstance(results[each], Reading)):
-        expected, observed = expectations[probe], arrange(case, probe, results[probe].values)
-        settled = expected.reach == 0
-        if op.name == "ctc_loss" and probe != VALUE:
+    for quantity in (each for each in quantities if isinstance(results[each], Reading)):
+        expected, observed = expectations[quantity], arrange(case, quantity, results[quantity].values)
+        settled = expected.open_radius == 0
+        if op.name == "ctc_loss" and quantity != VALUE:
             # torch's gradient is that by the logits of a log_softmax before the loss.
             observed = observed + np.exp(case.units.arrays["log_probs"]) * expected.exact.sum(axis=-1, keepdims=True)
         # Loose enough for the float32 constants inside a few of torch's float64 kernels.
-        np.testing.assert_allclose(observed[settled], expected.exact[settled], rtol=1e-7, atol=1e-8, err_msg=str(probe))
+        np.testing.assert_allclose(
+            observed[settled], expected.exact[settled], rtol=1e-7, atol=1e-8, err_msg=str(quantity)
+        )
 
 
 def short_sequences(sample):
@@ -107,7 +109,7 @@ def into_domain(tensor, values):
 def adapted(op, sample):
     """The same call as far as the spec can say it: one axis, no broadcasting of data, and documented domains."""
     sample = {name: x for name, x in sample.items() if x is not None and name not in NOT_MATHEMATICS}
-    form = op.forms[bool(sample.get("log_target"))]
+    overload = op.overloads[bool(sample.get("log_target"))]
     if isinstance(sample.get("dim"), tuple):
         sample["dim"] = (*sample["dim"], 0)[0]
     if op.name == "ctc_loss":
@@ -118,12 +120,18 @@ def adapted(op, sample):
         sample |= {name: sample[name][(..., *(0,) * outputs)] for name in {"target", "linear_bias"} & set(sample)}
     if op.name == "gaussian_nll_loss" and np.shape(sample["var"]) == sample["input"].shape[:-1]:
         sample["var"] = torch.as_tensor(sample["var"])[..., None]
-    alike = [name for name in form.required if form.tensors[name].core == form.main.core and form.tensors[name].real]
+    alike = [
+        name
+        for name in overload.required
+        if overload.tensors[name].core == overload.main.core and overload.tensors[name].real
+    ]
     sample |= dict(zip(alike, torch.broadcast_tensors(*(torch.as_tensor(sample[x]) for x in alike)), strict=True))
-    if form.main.core and not sample[form.main.name].ndim:
+    if overload.main.core and not sample[overload.main.name].ndim:
         # torch takes one number as a row of one.
-        sample |= {name: sample[name].reshape((1,) * (form.ranks.start + 1)) for name in alike}
-    return {name: into_domain(form.tensors[name], x) if name in form.tensors else x for name, x in sample.items()}
+        sample |= {name: sample[name].reshape((1,) * (overload.ranks.start + 1)) for name in alike}
+    return {
+        name: into_domain(overload.tensors[name], x) if name in overload.tensors else x for name, x in sample.items()
+    }
 
 
 @pytest.mark.parametrize("op", FORWARD, ids=lambda op: op.name)
@@ -142,9 +150,9 @@ def test_definition_matches_torch_on_torchs_samples(op):
 @pytest.mark.parametrize("op", OTHERS, ids=lambda op: op.name)
 def test_definition_matches_aten_or_optax_where_torch_has_no_samples(op):
     backend = TORCH if TORCH.offers(op) else JAX
-    for form in op.forms:
-        free = tuple(name for name in form.optional if name not in form.selectors)
-        plan = Plan(Scope(form, DType.FLOAT64, free=free))
+    for overload in op.overloads:
+        free = tuple(name for name in overload.optional if name not in overload.selectors)
+        plan = Plan(Scope(overload, DType.FLOAT64, free=free))
         cases = [plan.plain(), *combinations(plan)]
         for case in cases[:: 1 + len(cases) // 3]:
             assert_agrees(backend, op, case)

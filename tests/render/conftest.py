@@ -5,18 +5,18 @@ import pytest
 
 import oracle
 from tests.render.browser import Browser
-from tests.render.subjects import abs_form
+from tests.render.subjects import abs_overload
 
 
 @pytest.fixture(scope="session")
 def kinked():
     """torch and the `abs` form of bce_with_logits."""
-    return oracle.compare("bce_with_logits", abs_form, backend="torch", dtype=["float32", "bfloat16"])
+    return oracle.compare("bce_with_logits", abs_overload, backend="torch", dtype=["float32", "bfloat16"])
 
 
 @pytest.fixture(scope="session")
 def swept():
-    return oracle.sweep("bce_with_logits", abs_form, dtype="float16", set={"target": 0}, resume=False)
+    return oracle.sweep("bce_with_logits", abs_overload, dtype="float16", set={"target": 0}, resume=False)
 
 
 @pytest.fixture(scope="module")

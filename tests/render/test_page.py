@@ -4,7 +4,7 @@ import pytest
 import torch.nn.functional as F
 
 import oracle
-from oracle.report import Report
+from oracle.report.report import Report
 from tests.render.subjects import HOSTILE, raises_above_three
 
 WRONG_MARKS = ".panels .mark.wrong title"

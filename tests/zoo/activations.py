@@ -135,7 +135,7 @@ def with_a_backward_of_its_own(x):
 
 
 @faulty("gelu", "slightly-off")
-def always_the_tanh_form(x, approximate="none"):
+def always_the_tanh_overload(x, approximate="none"):
     return F.gelu(x, approximate="tanh")
 
 

@@ -1,0 +1,1 @@
+"""The commands' checks. Each supplies cases to the judge, and little else."""

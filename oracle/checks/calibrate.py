@@ -1,0 +1,131 @@
+"""Hand one op's generated calls to one backend, and see what it does with each."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from oracle.adapters.registry import BUILT_IN
+from oracle.cases.generated.call import GeneratedCall
+from oracle.cases.generated.invalid import broken
+from oracle.cases.generated.valid import ValidCalls
+from oracle.cases.plan import Plan
+from oracle.judge.calls import call
+from oracle.judge.grader import Grader
+from oracle.report.calibration import Call, Fit, Response
+from oracle.run.job import NotOffered, grader_of
+from oracle.run.request import Job, resolve_op
+from oracle.spec.case import Case
+from oracle.spec.dtypes import DType
+from oracle.spec.limits import Limits
+from oracle.spec.observation import Cost, Failure, Reading, Why
+from oracle.spec.op import Overload
+from oracle.spec.quantity import VALUE, Mode
+from oracle.spec.units import COTANGENT, Units
+
+#: How many valid calls each way of breaking a constraint is tried on.
+_EACH_WAY = 2
+#: Where each call costs a C++ build, one in this many is made.
+_BUILD_STEP = 8
+
+
+@dataclass(frozen=True, eq=False)
+class _AsWritten(Case):
+    """A case that need not be valid, and whose options reach the backend as they are spelled."""
+
+    def __post_init__(self) -> None:
+        """Its by-products are the sample's own."""
+
+    @cached_property
+    def settings(self) -> frozenset[str]:
+        # True == 1 == 1.0, so equality would take them all for the default.
+        changed = (name for name, value in self.options.items() if repr(value) != repr(self.overload.defaults[name]))
+        return frozenset(changed) | (frozenset(self.tensors) - frozenset(self.overload.required))
+
+
+@dataclass(frozen=True, eq=False)
+class _Invalid(_AsWritten):
+    @cached_property
+    def units(self) -> Units:
+        """Its tensors may not line up as units, and adapters only ask which ones there are."""
+        return Units(self.overload, self.arrays, self.options)
+
+
+def _case(sample: GeneratedCall) -> Case:
+    arrays = {name: x if x.dtype == np.int64 else x.astype(float) for name, x in sample.tensors.items()}
+    kind = _AsWritten if sample.valid else _Invalid
+    seeded = {**arrays, COTANGENT: np.ones(sample.shape)}
+    return kind(sample.overload, sample.dtype, seeded, sample.all_options, modes=(Mode.VALUE,))
+
+
+def calibrate_jobs(jobs: Sequence[Job]) -> Fit:
+    """The jobs are those of one op and one backend, one for each dtype."""
+    op, calls, uncovered = resolve_op(jobs[0].op), list[Call](), dict[str, str]()
+    for overload in op.overloads:
+        examiners = list(_offered(jobs, overload, uncovered, secondary=bool(calls)))
+        if not examiners:
+            continue
+        grader = examiners[0]
+        scope = grader.scope
+        uncovered |= scope.gaps(jobs[0].pins)
+        stream = ValidCalls(scope, [each.scope.dtype for each in examiners])
+        valid = list(itertools.islice(stream, stream.covering))
+        if grader.adapter.cost is Cost.BUILD:
+            uncovered["most valid calls"] = "each takes a compilation"
+            valid = valid[::_BUILD_STEP]
+        made = [_valid_call(grader, sample) for sample in valid]
+        # An error proves nothing if the call would have raised unbroken too.
+        sound = [sample for sample, each in zip(valid, made, strict=True) if each.response is Response.RAN]
+        if overload.trusting and jobs[0].backend_name in BUILT_IN:
+            uncovered["invalid calls"], sound = "ATen does not check this op's arguments, and crashes on some", []
+        calls += [*made, *(_invalid_call(grader, sample) for sample in broken(op, sound, _EACH_WAY))]
+    return Fit(op.name, jobs[0].backend_name, tuple(calls), uncovered, jobs[0].strict)
+
+
+def _offered(
+    jobs: Sequence[Job], overload: Overload, uncovered: dict[str, str], *, secondary: bool
+) -> Iterator[Grader]:
+    """An examiner for each dtype in which an ordinary call is not refused. Users may lack a `secondary` overload."""
+    for job in jobs:
+        try:
+            grader = grader_of(job, overload)
+        except NotOffered as reason:
+            uncovered[_named(overload, job.dtype)] = str(reason)
+            continue
+        plain = grader.scope.fit(Plan(grader.scope).plain())
+        result = call(grader.adapter, plain, [VALUE]).results[VALUE] if plain else None
+        optional = secondary and job.backend_name not in BUILT_IN
+        if isinstance(result, Failure) and result.why is not Why.CRASHED and (result.sounds_refused or optional):
+            uncovered[_named(overload, job.dtype)] = result.message
+        else:
+            yield grader
+
+
+def _named(overload: Overload, dtype: DType) -> str:
+    return f"{dtype} {overload.label}".strip()
+
+
+def _valid_call(grader: Grader, sample: GeneratedCall) -> Call:
+    case, made = _case(sample), Call(sample.signature, None, Response.RAN)
+    if limit := grader.scope.limits != Limits() and grader.scope.excess(case):
+        return replace(made, response=Response.UNCOVERED, detail=f"outside the declared {limit}")
+    match call(grader.adapter, case, [VALUE]).results[VALUE]:
+        case Failure(why, message):
+            response = {Why.CRASHED: Response.CRASHED, Why.REFUSED: Response.UNCOVERED}.get(why, Response.REJECTED)
+            return replace(made, response=response, detail=message)
+        case Reading(values, _) if values.shape != sample.shape:
+            return replace(made, response=Response.WRONG_SHAPE, detail=f"shape {values.shape}, not {sample.shape}")
+        case Reading(_, dtype) if dtype != sample.dtype:
+            return replace(made, response=Response.WRONG_DTYPE, detail=f"{dtype}, not {sample.dtype}")
+    return made
+
+
+def _invalid_call(grader: Grader, sample: GeneratedCall) -> Call:
+    result = call(grader.adapter, _case(sample), [VALUE]).results[VALUE]
+    if isinstance(result, Reading):
+        detail = f"returned {result.dtype}{list(result.values.shape)}"
+        return Call(sample.signature, sample.breaks, Response.ACCEPTED, detail)
+    response = Response.CRASHED if result.why is Why.CRASHED else Response.RAISED
+    return Call(sample.signature, sample.breaks, response, result.message)

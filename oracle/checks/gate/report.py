@@ -1,0 +1,59 @@
+"""What `gate` and `diff` return."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from oracle.checks.gate.changes import Change
+from oracle.display import Reported, View, view
+from oracle.report.report import SCHEMA, Report, to_json
+
+
+@dataclass(frozen=True, repr=False)
+class GateReport(Reported):
+    #: The run that was judged, with each result's backend named as in the baseline.
+    report: Report
+    #: Those that fail come first.
+    changes: tuple[Change, ...]
+    #: What it was held against, in words.
+    notes: tuple[str, ...] = ()
+    #: Why a check could not be made.
+    problem: str | None = None
+    #: How many findings the baseline accepts.
+    accepted: int = 0
+    #: The baseline that `update` wrote. The changes are then those that it took in.
+    written: Path | None = None
+    #: For `diff`: each version or setting that differs, before and after.
+    environment: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
+    command: str = "gate"
+
+    @property
+    def failures(self) -> list[Change]:
+        return [] if self.written else [change for change in self.changes if change.fails]
+
+    @property
+    def exit_code(self) -> int:
+        """0: passed. 1: something is new or worse. 2: a check could not be made."""
+        return 1 if self.failures else 2 if self.problem else 0
+
+    def to_dict(self) -> dict[str, Any]:
+        """A gate's is also a report's, which `diff` reads."""
+        changes = [
+            {**change.key._asdict(), **{k: v for k, v in asdict(change).items() if k != "key"}}
+            for change in self.changes
+        ]
+        rest = {"environment": dict(self.environment)} if self.command == "diff" else self.report.to_dict()
+        verdict = {"passed": self.passed, "problem": self.problem, "notes": list(self.notes), "changes": changes}
+        return {"schema": SCHEMA, **verdict, **rest, **verdict}
+
+    def to_json(self) -> str:
+        return to_json(self.to_dict())
+
+    def to_junit(self) -> str:
+        """JUnit XML, with a test case for each run."""
+        return str(view(self, View.JUNIT))
+
+    def to_markdown(self) -> str:
+        """The changes and the verdicts, for GitHub's step summary."""
+        return str(view(self, View.MARKDOWN))

@@ -1,0 +1,123 @@
+"""Sweep one shard: call, grade and tally each of its blocks."""
+
+import heapq
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from oracle.checks.sweep.calls import Results
+from oracle.checks.sweep.context import SweepContext
+from oracle.checks.sweep.distribution import Distribution, distribution_of, merged
+from oracle.checks.sweep.grading import MISSED, Marks, Sheet
+from oracle.checks.sweep.plan import Block, Patterns, halves, points_of, size
+from oracle.spec.observation import Cost, Failure, Why
+from oracle.spec.units import Units
+
+#: How many calls a shard may spend on telling the inputs that raise from those around them.
+_RETRIES = {Cost.NOTHING: 256, Cost.JIT: 64, Cost.BUILD: 0}
+
+
+@dataclass(frozen=True)
+class Miss:
+    """A call that returned nothing to grade."""
+
+    block: Block
+    crashed: bool
+    finite: bool
+
+
+@dataclass(frozen=True)
+class ShardResult:
+    """By quantity."""
+
+    distributions: Mapping[str, Distribution]
+    #: The smallest of each kind.
+    misses: Sequence[Miss] = ()
+
+    @property
+    def crashed(self) -> bool:
+        return any(miss.crashed for miss in self.misses)
+
+
+def gathered(shard_results: Sequence[ShardResult]) -> ShardResult:
+    quantities = dict.fromkeys(quantity for each in shard_results for quantity in each.distributions)
+    distributions = {
+        key: merged([each.distributions[key] for each in shard_results if key in each.distributions])
+        for key in quantities
+    }
+    misses: dict[object, Miss] = {}
+    for miss in sorted((miss for each in shard_results for miss in each.misses), key=lambda miss: size(miss.block)):
+        misses.setdefault((miss.crashed, miss.finite), miss)
+    return ShardResult(distributions, tuple(misses.values()))
+
+
+def sweep_blocks(context: SweepContext, blocks: Sequence[Block]) -> ShardResult:
+    # Once glibc has freed a buffer this large, it keeps smaller ones instead of faulting in new pages for each block.
+    np.empty(31 << 20, np.uint8)
+    return gathered(list(_ShardSweeper(context).shard_results(blocks))) if context.quantities else ShardResult({})
+
+
+class _ShardSweeper:
+    def __init__(self, context: SweepContext) -> None:
+        self._context = context
+        self._retries = _RETRIES[context.caller.adapter.cost]
+
+    def shard_results(self, blocks: Sequence[Block]) -> Iterator[ShardResult]:
+        for block in map(self._context.within_limits, blocks):
+            for shard_result in self._block(block) if size(block) else ():
+                yield shard_result
+                if shard_result.crashed:
+                    return
+
+    def _block(self, block: Block) -> Iterator[ShardResult]:
+        """A call that fails is halved. Halves whose other half passed go first: the faulty inputs end in them."""
+        waiting: list[tuple[tuple[bool, int, int], ShardResult]] = []
+        order, tried = itertools.count(), [self._attempt(block)]
+        while True:
+            failed = [each for each in tried if each.misses]
+            yield from (each for each in tried if not each.misses)
+            for each in failed:
+                (miss,) = each.misses
+                if miss.crashed or not miss.finite or size(miss.block) == 1:
+                    yield each
+                else:
+                    heapq.heappush(waiting, ((len(failed) > 1, -size(miss.block), next(order)), each))
+            if not waiting or self._retries < 2:
+                break
+            self._retries -= 2
+            parent = heapq.heappop(waiting)[1]
+            tried = [self._attempt(half) for half in halves(parent.misses[0].block)]
+            if not any(each.misses for each in tried):
+                # It is the length that fails, which is a fault all the same.
+                yield ShardResult({}, parent.misses)
+        yield from (each for _, each in waiting)
+
+    def _attempt(self, block: Block) -> ShardResult:
+        context = self._context
+        points = context.representable(points_of(block))
+        if not len(points[0]):
+            return ShardResult({})
+        units, bits = context.units(points)
+        observed = context.caller(units, bits)
+        if isinstance(observed, Failure):
+            return self._missed(block, points, units, observed)
+        return self._tallied(points, observed, context.block_grader(units, observed))
+
+    def _missed(self, block: Block, points: Patterns, units: Units, failure: Failure) -> ShardResult:
+        nothing = np.full(len(units), -1.0)
+        marks = Marks(nothing, np.full(len(units), MISSED, np.int8))
+        quantities = self._context.quantities
+        shard_result = self._tallied(points, dict.fromkeys(quantities, nothing), dict.fromkeys(quantities, marks))
+        finite = all(np.isfinite(array[0]) for array in units.reals.values())
+        return ShardResult(shard_result.distributions, [Miss(block, failure.why is Why.CRASHED, finite)])
+
+    def _tallied(self, points: Patterns, observed: Results, sheet: Sheet) -> ShardResult:
+        ordinals = self._context.ordinals
+        return ShardResult(
+            {
+                quantity.name: distribution_of(points, observed[quantity], sheet[quantity], ordinals)
+                for quantity in sheet
+            }
+        )

@@ -1,0 +1,1 @@
+"""Users' own definitions, turned into ops."""

@@ -1,0 +1,51 @@
+"""The state of one pass of a definition over many points at once."""
+
+from contextvars import ContextVar
+
+import numpy as np
+
+from oracle.exact.arithmetic import Arithmetic
+from oracle.spec.dtypes import Array, DType
+
+
+class Fork(BaseException):
+    """An `if` went both ways: each part of the points is run again on its own."""
+
+    def __init__(self, taken: Array) -> None:
+        self.taken = taken
+
+
+class PassState:
+    """Each mask has one entry per point."""
+
+    def __init__(self, arithmetic: Arithmetic, count: int, dtype: DType, forced_branches: tuple[int, ...]) -> None:
+        self.arithmetic = arithmetic
+        self.dtype = dtype
+        #: Errors below this cannot matter in the dtype.
+        self.floor = dtype.tiny * 2.0**-62
+        #: The signs given to a point's first, second, ... comparison that rounding in the dtype could flip.
+        self.forced_branches = forced_branches
+        #: A comparison was an exact tie, or a pole was hit: the point may be a kink or a jump.
+        self.tied = np.zeros(count, bool)
+        #: How many comparisons rounding in the dtype could flip.
+        self.near = np.zeros(count, int)
+        #: Mathematics has no answer.
+        self.open = np.zeros(count, bool)
+        #: The formula left its domain.
+        self.undefined = np.zeros(count, bool)
+        #: More precision is needed.
+        self.unsettled = np.zeros(count, bool)
+
+    def forced(self, near: Array, sign: Array) -> Array:
+        """The signs of a comparison, where those that are `near` may go either way."""
+        forced = np.take(self.forced_branches, self.near, mode="wrap") if self.forced_branches else sign
+        self.near += anywhere(near)
+        return np.where(near, forced, sign)
+
+
+def anywhere(mask: Array) -> Array:
+    """Reduce (*core, points) to (points,)."""
+    return mask if mask.ndim == 1 else np.logical_or.reduce(mask, tuple(range(mask.ndim - 1)))
+
+
+current: ContextVar[PassState] = ContextVar("run")

@@ -1,0 +1,1 @@
+"""Results and findings as data. Nothing here imports a view."""

@@ -1,0 +1,113 @@
+"""The records that a run produces."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from oracle.display import Displayed
+from oracle.expect.verdict import Verdict
+from oracle.report.error_profile import ErrorProfile
+from oracle.report.ranges import Ranges
+from oracle.spec.dtypes import DType
+from oracle.spec.literals import brief
+
+
+@dataclass(frozen=True)
+class Finding(Displayed):
+    """One cause, with its smallest witness."""
+
+    verdict: Verdict
+    #: In plain words.
+    cause: str
+    #: The cause's stable name.
+    sign: str
+    #: The options, tensors and variant of calling that the witness cannot do without.
+    needs: tuple[str, ...]
+    #: The witness: the op's arguments, and the cotangent and direction where they are not ones.
+    args: Mapping[str, Any]
+    exact: Any
+    #: Numbers, or words where there were none.
+    observed: Any
+    repro: str
+    #: How many points have this cause.
+    points: int = 1
+    #: Where they lie, by the natural variable of the op's first tensor; and where the error is at least twice
+    #: its bound, which no last-bit difference between machines can change.
+    ranges: Ranges = ()
+    clear_ranges: Ranges = ()
+    clear_points: int = 0
+    #: The largest error, as a multiple of its bound.
+    excess: float = 0.0
+    #: The witness needs magnitudes near the ends of the dtype's range.
+    extreme: bool = False
+    #: The `--like` backend has it too.
+    shared: bool = False
+    fails: bool = False
+    #: That of its result, so that it can be shown alone.
+    quantity: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
+class Result:
+    """The verdict on one quantity of one op, on one backend, in one dtype."""
+
+    op: str
+    backend: str
+    dtype: DType
+    quantity: str
+    verdict: Verdict
+    points: int = 0
+    #: The largest error outside conventions.
+    max_ulp: float = 0.0
+    findings: tuple[Finding, ...] = ()
+    #: The number of points of each grade.
+    counts: Mapping[str, int] = field(default_factory=dict)
+    #: Points whose exact result could not be found. They are never passed.
+    unsettled: int = 0
+    #: What was not checked, and why.
+    uncovered: Mapping[str, str] = field(default_factory=dict)
+    runs_on: str = "cpu"
+    #: For drawing. It is left out of the JSON.
+    error_profile: ErrorProfile | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def reason(self) -> str:
+        """Why the verdict is `uncovered`."""
+        return "; ".join(dict.fromkeys(self.uncovered.values())) if self.verdict is Verdict.UNCOVERED else ""
+
+
+@dataclass(frozen=True)
+class LandmarkResult:
+    """One result at one of the op's landmarks, tails or non-finite inputs."""
+
+    op: str
+    backend: str
+    dtype: DType
+    quantity: str
+    #: The point, as NAME=VALUE pairs.
+    at: str
+    exact: float
+    observed: float
+    verdict: Verdict
+    #: Mathematics leaves the answer open here.
+    open: bool
+    #: Results within this of each other count as the same.
+    tolerance: float
+
+    def differs(self, observed: float) -> bool:
+        both_nan = observed != observed and self.observed != self.observed
+        return not (both_nan or observed == self.observed or abs(observed - self.observed) <= self.tolerance)
+
+
+def witness(result: Result, finding: Finding) -> str:
+    """The call and its two results, in one line."""
+    args = " ".join(f"{name}={brief(value, result.dtype)}" for name, value in finding.args.items())
+    if isinstance(finding.observed, str) or finding.exact is None:
+        return f"{result.dtype} {result.quantity} at {args}"
+    exact, observed = (np.ravel(each).tolist() for each in (finding.exact, finding.observed))
+    apart = {n for n in range(2, 17) if brief(exact, digits=n) != brief(observed, digits=n)}
+    digits = min((n for n in apart if n - 1 in apart), default=4)
+    got, wanted = (brief(each[0] if len(each) == 1 else each, digits=digits) for each in (observed, exact))
+    return f"{result.dtype} {result.quantity} at {args} is {got}, exact {wanted}"

@@ -1,0 +1,1 @@
+"""Requests, and the one way to run their jobs: in this process, in workers or on Dask."""

@@ -1,0 +1,1 @@
+"""What an op, a call and an implementation are: data and interfaces, with no mathematics."""

@@ -1,0 +1,105 @@
+"""What the judge needs from an implementation, and what it gets back."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from oracle.errors import summary
+from oracle.spec.case import Case
+from oracle.spec.dtypes import Array
+from oracle.spec.limits import Limits
+from oracle.spec.op import Options
+from oracle.spec.quantity import Quantity
+
+_REFUSAL = re.compile(r"not (yet )?(implemented|supported)|unsupported|(only|does not|doesn't) support", re.I)
+
+
+class Why(Enum):
+    RAISED = auto()
+    #: It said that it does not do this.
+    REFUSED = auto()
+    #: Autodiff has no path to the argument.
+    ABSENT = auto()
+    #: It took its process down, or had to be stopped.
+    CRASHED = auto()
+
+
+@dataclass(frozen=True)
+class Failure:
+    why: Why
+    message: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        return cls(Why.REFUSED if isinstance(error, NotImplementedError) else Why.RAISED, summary(error))
+
+    @property
+    def sounds_refused(self) -> bool:
+        return self.why is Why.REFUSED or bool(_REFUSAL.search(self.message))
+
+
+@dataclass(frozen=True)
+class Reading:
+    #: As float64.
+    values: Array
+    #: The dtype that it came in.
+    dtype: str
+
+
+@dataclass
+class Observation:
+    """A derivative may be left out if the value failed or has the wrong shape."""
+
+    results: dict[Quantity, Reading | Failure] = field(default_factory=dict)
+    #: The arrays that the call changed.
+    changed: list[str] = field(default_factory=list)
+
+
+class Cost(Enum):
+    """What a call with a new shape or new options costs."""
+
+    NOTHING = auto()
+    #: About a tenth of a second, as under `jax.jit`.
+    JIT = auto()
+    #: Seconds, as under a C++ compiler.
+    BUILD = auto()
+
+
+@dataclass(frozen=True)
+class Offer:
+    """The part of an op's overload that an implementation takes."""
+
+    #: Options and optional tensors.
+    accepts: frozenset[str]
+    #: The optional tensors and the options that it cannot be passed None for.
+    always: tuple[str, ...] = ()
+    #: The values that options must be taken to have for it to mean the same as the op.
+    pins: Options = field(default_factory=dict)
+    limits: Limits = field(default_factory=Limits)
+
+
+class Adapter(ABC):
+    """One implementation of one overload of an op: arrays in, values and derivatives out."""
+
+    offer: Offer
+    cost = Cost.NOTHING
+    #: Where it runs, for the report.
+    runs_on = "cpu"
+    #: False if it has values only, by its nature.
+    differentiates = True
+    #: Whether a `unoptimized` case is any cheaper.
+    skips_optimizing = False
+
+    @abstractmethod
+    def supports(self, case: Case) -> bool:
+        """Whether it has the case's variant, with the case's options."""
+
+    @abstractmethod
+    def observe(self, case: Case, quantities: Sequence[Quantity]) -> Observation:
+        """Never raises on the implementation's behalf."""
+
+    @abstractmethod
+    def snippet(self, case: Case, quantity: Quantity) -> tuple[str, str]:
+        """Standalone source in two parts: the set-up, and the lines that leave the result in `observed`."""

@@ -1,0 +1,61 @@
+"""The things that are measured on a call: its value and its derivatives."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from enum import StrEnum
+
+from oracle.spec.op import Overload
+
+
+class Mode(StrEnum):
+    VALUE = "value"
+    GRAD = "grad"
+    JVP = "jvp"
+    HESS = "hess"
+
+    @property
+    def order(self) -> int:
+        return {Mode.VALUE: 0, Mode.HESS: 2}.get(self, 1)
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """With L = sum(cotangent * output), and a direction v for each argument:
+
+    grad is dL/d`arg`; jvp is the output's change along v[`arg`]; hess is d/d`arg` of (dL/d`along` . v[`along`]).
+    """
+
+    mode: Mode
+    arg: str = ""
+    along: str = ""
+
+    @property
+    def name(self) -> str:
+        """The name in reports. A mixed second derivative counts towards `hess:<arg>`."""
+        return f"{self.mode}:{self.arg}" if self.arg else str(self.mode)
+
+    @property
+    def like_output(self) -> bool:
+        """Whether it has the output's shape, not an argument's."""
+        return self.mode in (Mode.VALUE, Mode.JVP)
+
+    @property
+    def direction(self) -> str:
+        """The argument whose direction it uses, if any."""
+        return self.arg if self.mode is Mode.JVP else self.along
+
+
+VALUE = Quantity(Mode.VALUE)
+
+
+def quantities_of(
+    overload: Overload, given: Collection[str], modes: Collection[Mode] = tuple(Mode)
+) -> tuple[Quantity, ...]:
+    """Every quantity of a call that passes the tensors in `given`."""
+    names = [name for name in overload.differentiable if name in given]
+    every = [
+        VALUE,
+        *(Quantity(kind, name) for kind in (Mode.GRAD, Mode.JVP) for name in names),
+        *(Quantity(Mode.HESS, name, along) for name in names for along in dict.fromkeys((name, names[0]))),
+    ]
+    return tuple(quantity for quantity in every if quantity.mode in modes and quantity.mode.order <= overload.order)
