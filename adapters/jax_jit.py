@@ -77,7 +77,7 @@ class JaxAdapter(FrameworkAdapter):
         self.skips_optimizing = self.jit and self.device == "cpu"
 
     def _needs_x64(self, case: Case) -> bool:
-        return self.callee.x64 or any(case.dtype_of(key) is DType.FLOAT64 for key in case.units.reals)
+        return self.callee.x64 or any(case.dtype_of(key) is DType.FLOAT64 for key in case.arrays)
 
     def observe(self, case: Case, quantities: Sequence[Quantity]) -> Observation:
         # A value that failed or has the wrong shape fails its derivatives too, so it is looked at only then.

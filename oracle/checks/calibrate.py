@@ -2,8 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 
 import numpy as np
 
@@ -23,7 +22,7 @@ from oracle.spec.limits import Limits
 from oracle.spec.observation import Cost, Failure, Reading, Why
 from oracle.spec.op import Overload
 from oracle.spec.quantity import VALUE, Mode
-from oracle.spec.units import COTANGENT, Units
+from oracle.spec.units import COTANGENT
 
 #: How many valid calls each way of breaking a constraint is tried on.
 _EACH_WAY = 2
@@ -31,33 +30,10 @@ _EACH_WAY = 2
 _BUILD_STEP = 8
 
 
-@dataclass(frozen=True, eq=False)
-class _AsWritten(Case):
-    """A case that need not be valid, and whose options reach the backend as they are spelled."""
-
-    def __post_init__(self) -> None:
-        """Its by-products are the sample's own."""
-
-    @cached_property
-    def settings(self) -> frozenset[str]:
-        # True == 1 == 1.0, so equality would take them all for the default.
-        changed = (name for name, value in self.options.items() if repr(value) != repr(self.overload.defaults[name]))
-        return frozenset(changed) | (frozenset(self.tensors) - frozenset(self.overload.required))
-
-
-@dataclass(frozen=True, eq=False)
-class _Invalid(_AsWritten):
-    @cached_property
-    def units(self) -> Units:
-        """Its tensors may not line up as units, and adapters only ask which ones there are."""
-        return Units(self.overload, self.arrays, self.options)
-
-
 def _case(sample: GeneratedCall) -> Case:
     arrays = {name: x if x.dtype == np.int64 else x.astype(float) for name, x in sample.tensors.items()}
-    kind = _AsWritten if sample.valid else _Invalid
     seeded = {**arrays, COTANGENT: np.ones(sample.shape)}
-    return kind(sample.overload, sample.dtype, seeded, sample.all_options, modes=(Mode.VALUE,))
+    return Case(sample.overload, sample.dtype, seeded, sample.all_options, modes=(Mode.VALUE,), as_written=True)
 
 
 def calibrate_jobs(jobs: Sequence[Job]) -> Fit:

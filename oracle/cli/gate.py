@@ -10,7 +10,6 @@ from oracle.errors import OracleError
 if TYPE_CHECKING:
     from oracle.checks.gate.report import GateReport
 
-    pass
 
 Junit = Annotated[str | None, Option("--junit", metavar="PATH", help="Write JUnit XML there.")]
 Markdown = Annotated[str | None, Option("--markdown", metavar="PATH", help="Write a summary for GitHub there.")]

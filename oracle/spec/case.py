@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from oracle.spec.dtypes import Array, DType
+from oracle.spec.literals import compact, source
 from oracle.spec.op import Options, Overload, Shape, invoke
 from oracle.spec.quantity import VALUE, Mode, Quantity, quantities_of
 from oracle.spec.units import COTANGENT, Units, described, direction, flatten, split_shape, unflatten
@@ -64,11 +65,18 @@ class Case:
     piece: int | None = None
     #: Only this quantity is wanted, beside those that its expectation rests on.
     focus: Quantity | None = None
+    #: Whether the adapter keeps copies of the tensors, to see if the call changes them. Large calls go without.
+    watched: bool = True
+    #: The arguments go to the backend just as they are. They need not be valid, and a real array may already be in
+    #: its dtype. Such a case is only called and never graded, so an adapter must not ask for its `units`.
+    as_written: bool = False
+    #: For a snippet: the Python source of each array that is not written out, such as one that is read from a file.
+    sources: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         """By-products follow the tensors that they come from, however those were changed."""
         for name, tensor in self.overload.tensors.items():
-            if tensor.derived:
+            if tensor.derived and not self.as_written:
                 batch, _ = split_shape(self.overload.main, self.arrays[self.overload.main.name].shape, self.options)
                 given = {
                     key: flatten(each, self.arrays[key], batch, self.options)
@@ -133,7 +141,10 @@ class Case:
     @cached_property
     def settings(self) -> frozenset[str]:
         """The optional tensors that are passed and the options that are not at their defaults."""
-        changed = (name for name, value in self.options.items() if value != self.overload.defaults[name])
+        # True == 1 == 1.0, and libraries parse each of them by another path.
+        spelling = repr if self.as_written else lambda value: value
+        defaults = self.overload.defaults
+        changed = (name for name, value in self.options.items() if spelling(value) != spelling(defaults[name]))
         return frozenset(changed) | (frozenset(self.tensors) - frozenset(self.overload.required))
 
     def shape(self, quantity: Quantity) -> Shape:
@@ -166,8 +177,10 @@ class Case:
         return np.tile(array, (self.copies, *(1,) * (array.ndim - 1)))
 
     def typed(self, key: str) -> Array:
-        """A new contiguous array with the very bits that every backend gets."""
+        """The array under `key` with the very bits that every backend gets. It is contiguous, and new if `watched`."""
         array = self.arrays[key]
+        if not self.watched and array.dtype in (self.dtype_of(key).numpy, np.int64):
+            return array
         return self._tiled(
             key, np.array(self.dtype_of(key).cast(array) if array.dtype.kind == "f" else array, order="C")
         )
@@ -175,6 +188,10 @@ class Case:
     def passed(self, key: str) -> Array:
         """The numbers that a backend gets, for a witness to write down."""
         return self._tiled(key, self.arrays[key])
+
+    def source(self, key: str) -> str:
+        """Python source for the numbers under `key`: a number, nested lists, or an expression that uses `np`."""
+        return self.sources.get(key) or source(compact(self.passed(key)))
 
     def with_units(self, units: Units, batch: Shape | None = None) -> "Case":
         """The same kind of call on other units."""

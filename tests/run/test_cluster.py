@@ -10,7 +10,6 @@ import pytest
 
 import oracle
 from oracle import cluster
-from oracle.checks.sweep import survey
 from oracle.errors import OracleError
 from oracle.run.cluster import run_on_cluster
 
@@ -96,7 +95,7 @@ def test_a_sweep_gives_the_same_result_as_in_one_process(address, tmp_path, monk
     )
     (tmp_path / "mine.py").write_text(source)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(survey, "SHARD", 1)
+    monkeypatch.setattr(plan, "SHARD", 1)
     settings = {
         "op": "hardshrink",
         "set": {"lambd": 0},

@@ -8,7 +8,8 @@ import time
 import pytest
 
 import oracle
-from oracle.checks.sweep import api, plan, sources
+from oracle.checks.sweep import plan, sources
+from oracle.run import dispatch
 
 KERNEL = """
 import numpy as np
@@ -33,7 +34,7 @@ class Sweeps:
         self.kernel.write_text(KERNEL.format(helper=folder.name))
         self.swept, self._left = 0, -1
         monkeypatch.setattr(plan, "SHARD", 1)
-        monkeypatch.setattr(api, "Pool", self._pool)
+        monkeypatch.setattr(dispatch, "Pool", self._pool)
         # Reading every file of the frameworks that other tests have imported would take most of the time.
         digest = sources.Sources._digest
         monkeypatch.setattr(sources.Sources, "_digest", lambda x, path: digest(x, path) if str(folder) in path else "-")
