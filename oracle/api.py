@@ -2,10 +2,11 @@
 
 import oracle.render.records  # noqa: F401  (It lets records display themselves.)
 from oracle.adapters.user import Functions
+from oracle.checks.calibrate import calibrate
 from oracle.checks.compare import compare, eval, list_ops, show
 from oracle.checks.evaluation import Evaluation
 from oracle.checks.gate.api import diff, gate
-from oracle.checks.generate import calibrate, generate
+from oracle.checks.generate import generate
 from oracle.checks.sweep.api import sweep
 from oracle.definitions.formula import LOGITS, define, relative_to, row
 from oracle.errors import OracleError

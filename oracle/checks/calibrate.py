@@ -1,26 +1,32 @@
-"""Hand one op's generated calls to one backend, and see what it does with each."""
+"""`oracle.calibrate`: hand an op's generated calls to a backend, and see what it does with each."""
 
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from oracle.adapters.loading import import_path_restored
 from oracle.adapters.registry import BUILT_IN
 from oracle.cases.generated.call import GeneratedCall
 from oracle.cases.generated.invalid import broken
 from oracle.cases.generated.valid import ValidCalls
 from oracle.cases.plan import Plan
+from oracle.errors import OracleError
 from oracle.judge.calls import call
 from oracle.judge.grader import Grader
-from oracle.report.calibration import Call, Fit, Response
+from oracle.report.calibration import Calibration, Call, Fit, Response
+from oracle.report.report import environment
+from oracle.run.dispatch import run_jobs
 from oracle.run.job import NotOffered, grader_of
-from oracle.run.request import Job, resolve_op
+from oracle.run.request import Impl, Job, Request, listed, resolve_op
+from oracle.run.workers import Isolation
 from oracle.spec.case import Case
 from oracle.spec.dtypes import DType
 from oracle.spec.limits import Limits
 from oracle.spec.observation import Cost, Failure, Reading, Why
-from oracle.spec.op import Overload
+from oracle.spec.op import Op, Overload
 from oracle.spec.quantity import VALUE, Mode
 from oracle.spec.units import COTANGENT
 
@@ -28,6 +34,34 @@ from oracle.spec.units import COTANGENT
 _EACH_WAY = 2
 #: Where each call costs a C++ build, one in this many is made.
 _BUILD_STEP = 8
+#: The settings of `compare` that mean nothing where no number is looked at.
+_UNUSED = ("impl_dir", "like", "values_only", "order", "huge")
+
+
+@import_path_restored()
+def calibrate(
+    op: Op | str | Sequence[Op | str] | None = None,
+    impl: Impl = None,
+    *,
+    isolation: Isolation | None = None,
+    **settings: Any,
+) -> Calibration:
+    """Check that valid calls run and give the right shape and dtype, and that invalid ones raise.
+
+    Args:
+        op, impl, isolation: As for `compare`.
+        **settings: `backend`, `dtype`, `all`, `device`, `seed`, `set`, `framework`, `rename` and `limits`, as for
+            `compare`. With `strict`, an invalid call that is accepted fails; otherwise it is only reported.
+
+    Returns:
+        The response to each call, by op and backend. `passed` is the outcome.
+    """
+    request = Request.of(op, impl, settings, without=_UNUSED)
+    if not (listed(op) or request.all):
+        raise OracleError("no op to calibrate; name one, as in `calibrate bce_with_logits`, or pass --all")
+    groups = [list(group) for _, group in itertools.groupby(request.jobs(), lambda job: (id(job.op), id(job.backend)))]
+    fits = run_jobs(_calibrate_jobs, groups, isolation, title="calibrating")
+    return Calibration(tuple(fits), environment(**request.recorded(without=_UNUSED)))
 
 
 def _case(sample: GeneratedCall) -> Case:
@@ -36,17 +70,17 @@ def _case(sample: GeneratedCall) -> Case:
     return Case(sample.overload, sample.dtype, seeded, sample.all_options, modes=(Mode.VALUE,), as_written=True)
 
 
-def calibrate_jobs(jobs: Sequence[Job]) -> Fit:
+def _calibrate_jobs(jobs: Sequence[Job]) -> Fit:
     """The jobs are those of one op and one backend, one for each dtype."""
     op, calls, uncovered = resolve_op(jobs[0].op), list[Call](), dict[str, str]()
     for overload in op.overloads:
-        examiners = list(_offered(jobs, overload, uncovered, secondary=bool(calls)))
-        if not examiners:
+        graders = list(_offered(jobs, overload, uncovered, secondary=bool(calls)))
+        if not graders:
             continue
-        grader = examiners[0]
+        grader = graders[0]
         scope = grader.scope
         uncovered |= scope.gaps(jobs[0].pins)
-        stream = ValidCalls(scope, [each.scope.dtype for each in examiners])
+        stream = ValidCalls(scope, [each.scope.dtype for each in graders])
         valid = list(itertools.islice(stream, stream.covering))
         if grader.adapter.cost is Cost.BUILD:
             uncovered["most valid calls"] = "each takes a compilation"
@@ -63,7 +97,7 @@ def calibrate_jobs(jobs: Sequence[Job]) -> Fit:
 def _offered(
     jobs: Sequence[Job], overload: Overload, uncovered: dict[str, str], *, secondary: bool
 ) -> Iterator[Grader]:
-    """An examiner for each dtype in which an ordinary call is not refused. Users may lack a `secondary` overload."""
+    """A grader for each dtype in which an ordinary call is not refused. Users may lack a `secondary` overload."""
     for job in jobs:
         try:
             grader = grader_of(job, overload)

@@ -1,6 +1,6 @@
 """`oracle.compare`, `oracle.eval`, `oracle.list_ops` and `oracle.show`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,54 +13,66 @@ from oracle.ops import OPS
 from oracle.report.report import Report
 from oracle.run.dispatch import run_jobs
 from oracle.run.job import report_of, run_job
-from oracle.run.request import Names, checked_device, chosen_backends, listed, requested, resolve_backend, resolve_op
+from oracle.run.request import Impl, Names, Request, checked_device, listed, resolve_backend, resolve_op
 from oracle.run.workers import Isolation
 from oracle.spec.arguments import case_from
 from oracle.spec.dtypes import DType
-from oracle.spec.limits import Limits
-from oracle.spec.op import Op, Scalar
+from oracle.spec.op import Op
 
 
 @import_path_restored()
 def compare(
     op: Op | str | Sequence[Op | str] | None = None,
-    impl: Callable[..., Any] | str | None = None,
+    impl: Impl = None,
     *,
-    backend: Names = None,
-    dtype: Names = None,
-    device: str | None = None,
-    strict: bool = False,
-    like: str | None = None,
-    seed: int = 0,
-    set: Mapping[str, Scalar] | None = None,
-    framework: str | None = None,
-    rename: Mapping[str, str] | None = None,
-    limits: Limits | Mapping[str, Any] | None = None,
-    values_only: bool = False,
-    all: bool = False,
-    impl_dir: str | Path | None = None,
     inputs: str | Path | Mapping[str, Any] | None = None,
     keys: Mapping[str, str] | None = None,
     isolation: Isolation | None = None,
     scheduler: str | None = None,
+    **settings: Any,
 ) -> Report:
-    """Hold backends, or your function `impl`, against exact mathematics. The arguments are the command's flags.
+    """Check your function, or a library's, against exact mathematics: its values and its derivatives.
 
-    It runs in this process, so that any function will do. With `isolation` or a Dask `scheduler` it runs in worker
-    processes, and `impl` has to be importable. `inputs` is a file of tensors, or a mapping of them.
+    Args:
+        op: What should be computed: a name from `list_ops`, "FILE.py:NAME", an `Op`, or a list of those.
+        impl: Your function, "FILE.py:FUNC" or "MODULE:FUNC". A list checks several.
+        inputs: Your own batch, in place of the generated cases: a file of tensors, or a mapping of them.
+        keys: The batch's names for the op's arguments, as in {"input": "logits"}.
+        isolation: Run in worker processes, which survive a crash or a hang. `impl` must then be importable.
+            The default is to run in this process, where any function will do.
+        scheduler: The address of a Dask cluster to run on.
+
+    Keyword Args:
+        backend: Libraries to check, by name. The default is torch and jax, or none beside `impl`.
+        dtype: One or more of float16, bfloat16, float32 and float64. The default is all four.
+        all: Check every op that the backends offer.
+        impl_dir: A folder of ATen kernels in BackendBench's layout, in place of `impl`.
+        device: "cpu" or "cuda".
+        strict: Fail on every finding, `imprecise` ones too.
+        like: A backend whose conventions must be matched, and whose own faults are excused.
+        seed: Chooses the random cases. The edge cases stay.
+        set: Options to hold at one value, or tensors to fill with one, as in {"reduction": "sum"}.
+        framework: The framework that `impl` is written in, where that cannot be inferred.
+        rename: Your function's names for the op's arguments, as in {"weight": "class_weights"}.
+        limits: What `impl` does not handle, as in {"ndim": 2, "contiguous": True}.
+        values_only: Check no derivatives.
+        order: 1 checks values and first derivatives only. The default, 2, checks second derivatives too.
+        huge: Add one call of over 2^31 elements, to find offsets that wrap.
+
+    Returns:
+        A report, which prints as the command shows it. `passed` is its outcome and `findings` are the faults.
+
+    Raises:
+        OracleError: The check could not be made. The message gives the cause and the remedy.
     """
-    settings = {"device": device, "strict": strict, "like": like, "seed": seed, "values_only": values_only}
-    own: dict[str, Any] = {"impl_dir": impl_dir, "framework": framework, "rename": rename, "limits": limits}
+    request = Request.of(op, impl, settings)
     if inputs is not None:
-        if all:
+        if request.all:
             raise OracleError("a batch is the input of one op; name it in place of --all")
-        arguments = {"impl": impl, "backend": backend, **own}
-        return compare_batch(op, inputs, keys or {}, dtype, set or {}, arguments, settings, isolation, scheduler)
+        return compare_batch(request, inputs, keys or {}, isolation, scheduler)
     if keys:
         raise OracleError("--key names the tensors of a file; give the file with --inputs")
-    request = requested(op, impl, backend=backend, dtype=dtype, set=set, all=all, **own, **settings)  # type: ignore[arg-type]
-    skipped = {"skipped": dict(request.skipped)} if impl_dir else {}
-    return report_of(run_jobs(run_job, request.jobs, isolation, scheduler), **settings, set=dict(set or {}), **skipped)
+    return report_of(run_jobs(run_job, request.jobs(), isolation, scheduler), **request.recorded())
 
 
 @import_path_restored()
@@ -70,23 +82,30 @@ def eval(
     *,
     dtype: Any = "float64",
     backend: Names = (),
-    impl: Callable[..., Any] | str | None = None,
+    impl: Impl = None,
     framework: str | None = None,
     device: str | None = None,
     **arguments: Any,
 ) -> Evaluation:
-    """The exact value, gradients and second derivatives of one call, and those of any backends that you name.
+    """Compute the exact value, gradients and second derivatives of one call.
 
-    The arguments are the op's own, as numbers, lists or tensors, and are rounded to `dtype` first.
+    Args:
+        op: A name from `list_ops`, "FILE.py:NAME", or an `Op`.
+        dtype: The inputs are rounded to it first.
+        backend, impl, framework, device: As for `compare`. Their results are shown beside the exact ones.
+        **arguments: The op's own arguments, as numbers, lists or tensors.
+
+    Returns:
+        The results by quantity, as in `result["grad:input"]`.
     """
     found = resolve_op(op)
     case = case_from(found, arguments, DType.parse(dtype))
-    backends = chosen_backends(backend, impl, framework) if listed(backend) or impl else []
+    backends = Request(op, impl, backend, framework=framework).backends() if listed(backend) or impl else []
     return evaluate(found, case, [resolve_backend(each) for each in backends], checked_device(device))
 
 
 def list_ops() -> list[dict[str, Any]]:
-    """Each op's name, aliases and backends."""
+    """List the built-in ops: for each, a dict of its "name", its "aliases" and the "backends" that offer it."""
     backends = [find_backend(name) for name in backend_names()]
     return [
         {
@@ -99,5 +118,5 @@ def list_ops() -> list[dict[str, Any]]:
 
 
 def show(op: Op | str) -> Op:
-    """The op, which displays its formula, arguments and landmarks."""
+    """Find the `op` by its name or "FILE.py:NAME". The result displays its formula, arguments and landmarks."""
     return resolve_op(op)

@@ -1,26 +1,18 @@
-"""`oracle.generate` and `oracle.calibrate`."""
+"""`oracle.generate`."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
-from oracle.adapters.loading import import_path_restored
 from oracle.cases.generated.call import GeneratedCall
 from oracle.cases.generated.invalid import broken
 from oracle.cases.generated.valid import ValidCalls
 from oracle.cases.scope import Scope
-from oracle.checks.calibrate import calibrate_jobs
 from oracle.checks.sample import Sample, converter, require_x64, sample_of
 from oracle.errors import OracleError, unknown
 from oracle.lazy import x64_is_on
-from oracle.report.calibration import Calibration
-from oracle.report.report import environment
-from oracle.run.dispatch import run_jobs
-from oracle.run.request import Names, check_pins, listed, requested, resolve_op
-from oracle.run.workers import Isolation
+from oracle.run.request import Names, check_pins, listed, resolve_op
 from oracle.spec.dtypes import STANDARD, DType
-from oracle.spec.limits import Limits
 from oracle.spec.op import Op, Overload, Scalar
 
 #: Without a count, each way of breaking a constraint is tried on this many valid calls.
@@ -38,10 +30,20 @@ def generate(
     set: Mapping[str, Scalar] | None = None,
     omit: Names = None,
 ) -> Iterator[Sample]:
-    """Argument tuples for the op, each with a signature of its own.
+    """Generate argument tuples for your own tests, each with a signature of its own.
 
-    Without a `count`, enough of them to cover every pair of settings or, if not `valid`, every constraint.
-    `set` pins options, and `omit` names options and optional tensors that are never passed.
+    Args:
+        op: A name from `list_ops`, "FILE.py:NAME", or an `Op`.
+        count: How many. The default is enough to cover every pair of settings or, if not `valid`, every constraint.
+        valid: False gives calls that each break exactly one constraint.
+        dtype: One or several. The default is float16, bfloat16, float32 and float64.
+        framework: Whose arrays the samples hold: "numpy", "torch" or "jax".
+        seed: One seed gives one stream.
+        set: Options to hold at one value, as in {"reduction": "sum"}.
+        omit: Options and optional tensors that are never passed.
+
+    Returns:
+        An iterator of samples, to be used as `function(*sample.args, **sample.kwargs)`.
     """
     found, pins, omitted = resolve_op(op), dict(set or {}), listed(omit)
     converter(framework)
@@ -85,34 +87,3 @@ def _dtypes(names: Names, framework: str) -> list[DType]:
 
 def _in_turn(streams: Iterable[Iterable[GeneratedCall]]) -> Iterator[GeneratedCall]:
     return (sample for turn in itertools.zip_longest(*streams) for sample in turn if sample is not None)
-
-
-@import_path_restored()
-def calibrate(
-    op: Op | str | Sequence[Op | str] | None = None,
-    impl: Callable[..., Any] | str | None = None,
-    *,
-    backend: Names = None,
-    dtype: Names = None,
-    device: str | None = None,
-    strict: bool = False,
-    seed: int = 0,
-    set: Mapping[str, Scalar] | None = None,
-    framework: str | None = None,
-    rename: Mapping[str, str] | None = None,
-    limits: Limits | Mapping[str, Any] | None = None,
-    all: bool = False,
-    isolation: Isolation | None = None,
-) -> Calibration:
-    """Hold specs against backends: valid calls run and give the right shape and dtype, and invalid ones raise.
-
-    An invalid call that is accepted is reported, and fails only if `strict`. The arguments are those of `compare`.
-    """
-    if not (listed(op) or all):
-        raise OracleError("no op to calibrate; name one, as in `calibrate bce_with_logits`, or pass --all")
-    own: dict[str, Any] = {"framework": framework, "rename": rename, "limits": limits}
-    settings: dict[str, Any] = {"device": device, "strict": strict, "seed": seed}
-    jobs = requested(op, impl, backend=backend, dtype=dtype, set=set, all=all, **own, **settings).jobs
-    groups = [list(group) for _, group in itertools.groupby(jobs, lambda job: (id(job.op), id(job.backend)))]
-    fits = run_jobs(calibrate_jobs, groups, isolation, title="calibrating")
-    return Calibration(tuple(fits), environment(**settings, set=dict(set or {})))

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from oracle.cli import options as flags
+from oracle.cli import outputs
 
 
 def atlas(
@@ -20,9 +20,9 @@ def atlas(
     from oracle.render import atlas as pages
     from oracle.render.console import printable
 
-    flags.check_writable(output, kept=[run])
+    outputs.check_writable(output, [run])
     beside = Path(output).with_stem(f"{Path(output).stem}-snippets")
-    flags.check_writable(str(beside), kept=[run])
+    outputs.check_writable(beside, [run])
     report = read_report(Path(run))
     write_atomically(beside, pages.snippets_page(report))
     write_atomically(output, pages.atlas(report, output, beside.name))

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import typer
 
 from oracle import cli
+from oracle.cli.command import Command
 from oracle.errors import OracleError
 from oracle.run.garbage import rare_collections
 
@@ -23,12 +24,15 @@ app = typer.Typer(
 )
 for module in pkgutil.iter_modules(cli.__path__):
     for name, command in getattr(importlib.import_module(f"oracle.cli.{module.name}"), "COMMANDS", {}).items():
-        app.command(name)(command)
+        app.command(name, cls=Command)(command)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """0: passed. 1: a failing finding. 2: the check could not be made."""
-    # As an exception, so that workers are stopped and no file is left half written.
+    """Run the command in `arguments`, or on the command line.
+
+    The result is the exit code: 0 for a pass, 1 for a failing finding, and 2 if the check could not be made.
+    """
+    # SIGTERM becomes an exception, so that workers are stopped and no file is left half written.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     # The BLAS threads that NumPy starts at import would only slow the start, and the fork of workers.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -43,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if hasattr(error, "format_message"):
             return _refuse(f"{error.format_message().rstrip('.')}; see --help")
-        # Not 1, which would blame the implementation.
+        # The code is not 1, which would blame the implementation.
         traceback.print_exc()
         return _refuse("the oracle itself failed, and nothing was judged; please report the traceback above")
     finally:

@@ -1,46 +1,37 @@
 """The `eval`, `list` and `show` commands."""
 
-import contextlib
-import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from oracle.cli import options as flags
+from oracle.cli import outputs
+from oracle.errors import OracleError
 
 OpName = Annotated[str, Argument(metavar="OP", help="A name from `list`, or FILE.py:NAME.")]
 
 
+@flags.shared("backend", "impl", "framework", "device")
 def evaluate(
     op: OpName,
     arguments: Annotated[list[str] | None, Argument(metavar="NAME=VALUE...", help="As in input=[0,-inf].")] = None,
     dtype: Annotated[str, Option("--dtype", metavar="D", help="The inputs are rounded to it.")] = "float64",
-    backend: flags.Backends = None,
-    impl: flags.Impl = None,
-    framework: flags.Framework = None,
-    device: flags.Device = None,
     json: flags.Json = None,
+    **settings: Any,
 ) -> None:
     """The exact value and derivatives of one call, beside the backends'."""
-    from oracle.checks.evaluation import evaluate
+    from oracle import api
     from oracle.render.evaluation import render
-    from oracle.run.request import (
-        checked_device,
-        chosen_backends,
-        installed_defaults,
-        resolve_backend,
-        resolve_op,
-    )
-    from oracle.spec.arguments import case_from
-    from oracle.spec.dtypes import DType
+    from oracle.run.request import installed_defaults
 
-    flags.check_writable(json)
-    with contextlib.redirect_stdout(sys.stderr):
-        found = resolve_op(op)
-        case = case_from(found, flags.assignments(arguments), DType.parse(dtype))
-        backends = chosen_backends(backend or (None if impl else installed_defaults()), impl, framework)
-        evaluation = evaluate(found, case, [resolve_backend(each) for each in backends], checked_device(device))
-    flags.emit(lambda: render(evaluation), json, evaluation.to_json)
+    given = flags.assignments(arguments)
+    if flag := next((name for name in given if name in ("dtype", *settings)), None):
+        raise OracleError(f"{flag} is no argument of the op; write it as --{flag} {given[flag]}")
+    if not (settings["backend"] or settings["impl"]):
+        settings["backend"] = installed_defaults()
+    with outputs.stdout_kept_clear():
+        evaluation = api.eval(op, dtype=dtype, **settings, **given)
+    outputs.emit(lambda: render(evaluation), json, evaluation.to_json)
 
 
 def list_ops(json: flags.Json = None) -> None:
@@ -50,7 +41,7 @@ def list_ops(json: flags.Json = None) -> None:
     from oracle.report.report import to_json
 
     ops = api.list_ops()
-    flags.emit(lambda: render_list(ops), json, lambda: to_json({"ops": ops}))
+    outputs.emit(lambda: render_list(ops), json, lambda: to_json({"ops": ops}))
 
 
 def show(op: OpName, json: flags.Json = None) -> None:
@@ -71,7 +62,7 @@ def show(op: OpName, json: flags.Json = None) -> None:
         for overload in found.overloads
     ]
     document = {"name": found.name, "aliases": found.aliases, "formula": found.formula, "backends": backends}
-    flags.emit(lambda: render(found, backends), json, lambda: to_json({**document, "forms": overloads}))
+    outputs.emit(lambda: render(found, backends), json, lambda: to_json({**document, "forms": overloads}))
 
 
 COMMANDS = {"eval": evaluate, "list": list_ops, "show": show}

@@ -1,72 +1,52 @@
-"""The flags that commands share, and how results leave a command."""
+"""The flags that commands share."""
 
-import os
-import sys
+import functools
+import inspect
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, redirect_stdout
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from oracle.errors import OracleError
 
 
-def _option(name: str, metavar: str, text: str) -> Any:
+def option(name: str, metavar: str, text: str) -> Any:
+    """A flag with this `name` that takes a value, shown as `metavar` beside its help `text`."""
     return Option(name, metavar=metavar, help=text, show_default=False)
 
 
-def _page_path(path: str | None) -> str | None:
-    if path == "-":
-        raise OracleError("only --json writes to standard output; give --html a path")
-    return path
-
-
-Backends = Annotated[list[str] | None, _option("--backend", "A,B", "The backends to run; `list` shows them.")]
-Impl = Annotated[str | None, _option("--impl", "FILE.py:FUNC", "Your own function; MODULE:FUNC works too.")]
-Framework = Annotated[str | None, _option("--framework", "NAME", "torch, jax or numpy. Inferred if left out.")]
-Dtypes = Annotated[list[str] | None, _option("--dtype", "A,B", "Of float16, bfloat16, float32 and float64.")]
-Device = Annotated[str | None, _option("--device", "cpu|cuda", "Where the backends run.")]
-Strict = Annotated[bool, Option("--strict", help="Fail on `imprecise` too.")]
-Seed = Annotated[int, Option("--seed", metavar="N", help="Seeds the cases.")]
-Pins = Annotated[list[str] | None, _option("--set", "NAME=VALUE", "Pin an option, or fill a tensor with one value.")]
-Renames = Annotated[list[str] | None, _option("--rename", "OURS=YOURS", "Your function's name for an argument.")]
-Declared = Annotated[
-    list[str] | None,
-    _option("--limit", "NAME=VALUE", "Declare a limit: ndim, contiguous, dtypes, multiple, range, overwrites or form."),
-]
-ValuesOnly = Annotated[bool, Option("--values-only", help="Check no derivatives.")]
-Json = Annotated[str | None, _option("--json", "PATH|-", "Write JSON there; with -, print nothing else.")]
-Html = Annotated[
-    str | None, Option("--html", metavar="PATH", help="Write a page with plots there.", callback=_page_path)
-]
+Ops = Annotated[list[str] | None, Argument(metavar="OP...", help="Names from `list`, or FILE.py:NAME.")]
+Json = Annotated[str | None, option("--json", "PATH|-", "Write JSON there; with -, print nothing else.")]
+Html = Annotated[str | None, option("--html", "PATH", "Write a page with plots there.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show everything.")]
-Workers = Annotated[int | None, _option("--workers", "N", "Worker processes. Default: one per core, up to 8.")]
-Timeout = Annotated[float, Option("--timeout", metavar="SECONDS", help="The longest that one call may take.")]
-Memory = Annotated[float | None, _option("--max-memory", "GB", "For each worker. Default: a third of the machine's.")]
 
 
 def assignments(texts: Sequence[str] | None) -> dict[str, Any]:
+    """The values of `texts` that read NAME=VALUE, by name."""
     from oracle.spec.literals import parse_assignment
 
-    pairs = [parse_assignment(text) for text in texts or ()]
+    return _once_each([parse_assignment(text) for text in texts or ()])
+
+
+def renamings(texts: Sequence[str] | None, example: str = "weight=class_weights") -> dict[str, str]:
+    """The pairs in `texts` that read OURS=YOURS, with their case kept. An error shows the `example`."""
+    pairs = [text.partition("=") for text in texts or ()]
+    for ours, equals, theirs in pairs:
+        if not (ours.strip() and theirs.strip()):
+            raise OracleError(f"{ours + equals + theirs!r} is not OURS=YOURS; write it like {example}")
+    return _once_each([(ours.strip(), theirs.strip()) for ours, _, theirs in pairs])
+
+
+def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     for index, (name, _) in enumerate(pairs):
         if name in dict(pairs[:index]):
             raise OracleError(f"{name} is given twice; give it once")
     return dict(pairs)
 
 
-def renamings(texts: Sequence[str] | None, example: str = "weight=class_weights") -> dict[str, str]:
-    """Not through `assignments`, which folds the case of words."""
-    pairs = [text.partition("=") for text in texts or ()]
-    for ours, equals, theirs in pairs:
-        if not (ours.strip() and theirs.strip()):
-            raise OracleError(f"{ours + equals + theirs!r} is not OURS=YOURS; write it like {example}")
-    return {ours.strip(): theirs.strip() for ours, _, theirs in pairs}
-
-
 def declared_limits(texts: Sequence[str] | None) -> dict[str, Any]:
-    """A bare name means true, and range.NAME=[a,b] bounds another tensor than the first."""
+    """The limits that `texts` declare. A bare name means true, and range.NAME=[a,b] bounds one tensor."""
     limits = assignments([text if "=" in text else f"{text}=true" for text in texts or ()])
     ranges = {name.removeprefix("range."): limits.pop(name) for name in list(limits) if name.startswith("range.")}
     if ranges:
@@ -74,45 +54,83 @@ def declared_limits(texts: Sequence[str] | None) -> dict[str, Any]:
     return limits
 
 
-def check_writable(*paths: str | None, kept: Sequence[object] = ()) -> None:
-    """Before a long run, not after it. `kept` are files that the command reads, and must not write over."""
-    taken = [Path(str(path)).resolve() for path in kept if path]
-    for path in (Path(path) for path in paths if path and path != "-"):
-        folder = next(parent for parent in (*path.resolve().parents, path) if parent.exists())
-        causes = {
-            "it is a folder": path.is_dir(),
-            f"{folder} is a file": not folder.is_dir(),
-            f"{folder} is read-only": not os.access(folder, os.W_OK),
-            "this command already uses it": path.resolve() in taken,
-        }
-        if cause := next((cause for cause, holds in causes.items() if holds), None):
-            raise OracleError(f"cannot write {path}: {cause}; choose another path")
-        taken.append(path.resolve())
+@dataclass(frozen=True)
+class _Flag:
+    kind: Any
+    option: Any
+    default: Any = None
+    #: From what was typed to the value of the Python keyword.
+    parse: Callable[[Any], Any] = lambda value: value
 
 
-def stdout_kept_clear() -> AbstractContextManager[object]:
-    """For the time in which users' files are imported here: what they print must not get into the JSON."""
-    return redirect_stdout(sys.stderr)
+_Text, _Texts = str | None, list[str] | None
+#: By the keyword that each stands for in Python. Every command lists them in this order.
+_SHARED = {
+    "all": _Flag(bool, Option("--all", help="Every op that the backends offer."), False),
+    "backend": _Flag(_Texts, option("--backend", "A,B", "The backends to run; `list` shows them.")),
+    "impl": _Flag(
+        _Texts,
+        option("--impl", "FILE.py:FUNC", "Your own function; MODULE:FUNC works too. Repeat it for several."),
+        parse=lambda texts: texts or None,
+    ),
+    "impl_dir": _Flag(_Text, option("--impl-dir", "FOLDER", "ATen kernels in BackendBench's layout.")),
+    "inputs": _Flag(_Text, option("--inputs", "FILE", "Judge this batch: .npz, .safetensors or .pt.")),
+    "keys": _Flag(
+        _Texts,
+        option("--key", "OURS=YOURS", "The batch's name for an argument."),
+        parse=lambda texts: renamings(texts, "input=logits"),
+    ),
+    "framework": _Flag(_Text, option("--framework", "NAME", "Your function's framework. Inferred if left out.")),
+    "dtype": _Flag(_Texts, option("--dtype", "A,B", "Of float16, bfloat16, float32 and float64.")),
+    "device": _Flag(_Text, option("--device", "cpu|cuda", "Where the backends run.")),
+    "strict": _Flag(bool, Option("--strict", help="Fail on every finding, `imprecise` ones too."), False),
+    "like": _Flag(_Text, option("--like", "BACKEND", "Require that backend's conventions.")),
+    "seed": _Flag(int, option("--seed", "N", "Chooses the random cases."), 0),
+    "set": _Flag(_Texts, option("--set", "NAME=VALUE", "Pin an option, or fill a tensor."), parse=assignments),
+    "rename": _Flag(_Texts, option("--rename", "OURS=YOURS", "Your function's name for an argument."), parse=renamings),
+    "limits": _Flag(
+        _Texts,
+        option("--limit", "NAME=VALUE", "Declare what your function does not handle, as in ndim=2 or contiguous."),
+        parse=declared_limits,
+    ),
+    "values_only": _Flag(bool, Option("--values-only", help="Check no derivatives."), False),
+    "order": _Flag(int, option("--order", "1|2", "1 checks values and first derivatives only. Default: 2."), 2),
+    "huge": _Flag(bool, Option("--huge", help="Add one call of over 2^31 elements, for offsets that wrap."), False),
+    "scheduler": _Flag(_Text, option("--scheduler", "ADDRESS", "Run on this Dask cluster.")),
+    "workers": _Flag(int | None, option("--workers", "N", "Worker processes. Default: one per core, up to 8.")),
+    "timeout": _Flag(float, option("--timeout", "SECONDS", "The longest that one call may take. Default: 60."), 60),
+    "memory": _Flag(float | None, option("--max-memory", "GB", "For each worker. Default: a third of the machine's.")),
+}
+#: The flags that say which implementations run, and how they are called.
+SUBJECT = ("backend", "impl", "framework", "device", "set", "rename", "limits")
+#: The flags that together make the keyword `isolation`.
+ISOLATION = ("workers", "timeout", "memory")
+EVERY = tuple(_SHARED)
 
 
-def write_page(path: str | None, page: Callable[[], str]) -> None:
-    from oracle.files import write_atomically
+def shared(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Give a command the shared flags with these `names`. It gets them parsed, as its `**settings`."""
 
-    if path:
-        write_atomically(path, page())
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(command)
+        def with_settings(**given: Any) -> Any:
+            given |= {name: _SHARED[name].parse(given[name]) for name in names}
+            if "workers" in names:
+                from oracle.run.workers import Isolation
 
+                given["isolation"] = Isolation(**{name: given.pop(name) for name in ISOLATION})
+            return command(**given)
 
-def emit(view: Callable[[], Any], json: str | None, document: Callable[[], str]) -> None:
-    """Show the view, write the JSON, or both."""
-    from rich.console import Console
+        keyword = functools.partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
+        own = [each for each in inspect.signature(command).parameters.values() if each.kind is not each.VAR_KEYWORD]
+        added = [
+            keyword(name, default=flag.default, annotation=Annotated[flag.kind, flag.option])
+            for name, flag in _SHARED.items()
+            if name in names
+        ]
+        # Typer reads a command's flags from its signature.
+        with_settings.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+        with_settings.__annotations__ = {each.name: each.annotation for each in (*own, *added)}
+        return with_settings
 
-    from oracle.files import write_atomically
-
-    if json == "-":
-        sys.stdout.write(document())
-        return
-    if json:
-        write_atomically(json, document())
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="replace")
-    Console(highlight=False).print(view(), crop=False)
+    return decorate

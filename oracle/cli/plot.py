@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from oracle.cli import options as flags
+from oracle.cli import outputs
 from oracle.errors import OracleError
 
 _FORMATS = ("png", "svg", "pdf")
@@ -30,6 +31,7 @@ _OWNERS = {
 }
 
 
+@flags.shared("dtype", *flags.SUBJECT, *flags.ISOLATION)
 def plot(
     ops: Annotated[list[str] | None, Argument(metavar="OP", help="A name from `list`, or FILE.py:NAME.")] = None,
     kind: Annotated[
@@ -39,14 +41,6 @@ def plot(
     output: Annotated[
         str | None, Option("--output", "-o", metavar="PATH", help="A .png, .svg or .pdf. Default: OP-KIND.png.")
     ] = None,
-    backend: flags.Backends = None,
-    impl: flags.Impl = None,
-    framework: flags.Framework = None,
-    dtype: flags.Dtypes = None,
-    device: flags.Device = None,
-    pins: flags.Pins = None,
-    rename: flags.Renames = None,
-    limit: flags.Declared = None,
     ends: Annotated[str | None, Option("--range", metavar="LOW,HIGH", help="errors: the inputs.")] = None,
     at: Annotated[float | None, Option("--at", metavar="X", help="landmark: the centre.")] = None,
     span: Annotated[float | None, Option("--span", metavar="X", help="landmark: how far to each side.")] = None,
@@ -55,16 +49,13 @@ def plot(
     ] = None,
     quantity: Annotated[str | None, Option("--quantity", metavar="Q", help="heatmap: value, grad or hess.")] = None,
     every: Annotated[bool, Option("--all", help="overview: every op that the backends offer.")] = False,
-    workers: flags.Workers = None,
-    timeout: flags.Timeout = 60,
-    memory: flags.Memory = None,
+    **settings: Any,
 ) -> int:
     """Draw an op's errors, a landmark, a heat map or an overview."""
     from oracle import plot as plots
     from oracle.files import write_atomically
     from oracle.render.console import printable
     from oracle.run.request import listed, resolve_op
-    from oracle.run.workers import Isolation
 
     given = (ends and _ends(ends), at, span, against, quantity, every or None)
     own: dict[str, Any] = {name: value for name, value in zip(_OWNERS, given, strict=True) if value is not None}
@@ -74,24 +65,12 @@ def plot(
         raise OracleError(f"--{stray[0]} is for the {_OWNERS[stray[0]]} plot, not {kind}; drop it, or change --kind")
     if not (names or every):
         raise OracleError("no op to plot; name one, as in `plot bce_with_logits`")
-    with flags.stdout_kept_clear():
+    with outputs.stdout_kept_clear():
         path = output or f"{'' if kind is PlotKind.OVERVIEW else resolve_op(names[0]).name + '-'}{kind}.png"
         if (format := Path(path).suffix.lower().removeprefix(".")) not in _FORMATS:
             raise OracleError(f"cannot tell a format from {path}; end it with .png, .svg or .pdf")
-        flags.check_writable(path)
-        figure = getattr(plots, kind)(
-            names,
-            impl,
-            backend=backend,
-            dtype=dtype,
-            device=device,
-            set=flags.assignments(pins),
-            framework=framework,
-            rename=flags.renamings(rename),
-            limits=flags.declared_limits(limit),
-            isolation=Isolation(workers, timeout, memory),
-            **own,
-        )
+        outputs.check_writable(path)
+        figure = getattr(plots, kind)(names, **settings, **own)
     write_atomically(path, figure.encoded(format))
     print(printable(f"Wrote {path}"))
     return 0

@@ -5,29 +5,27 @@ those of `oracle.compare`. `impl` may also map names to functions, and a plot ha
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from oracle import api
 from oracle.adapters.loading import import_path_restored
-from oracle.adapters.user import Implementation
 from oracle.checks.plot_cases import Absent, Errors, Grid, Heatmap, Landmark, PlotCases, trace_plot
 from oracle.checks.traces import UNCHECKED, Series
 from oracle.errors import OracleError
 from oracle.report.report import Report
 from oracle.run.dispatch import run_jobs
-from oracle.run.request import Job, Names, chosen_backends, listed, plan_jobs
+from oracle.run.request import Impl, Job, Request, listed
 from oracle.run.workers import Isolation
 from oracle.spec.dtypes import DType
-from oracle.spec.limits import Limits
-from oracle.spec.op import Op, Scalar
+from oracle.spec.op import Op
 
 if TYPE_CHECKING:
     from oracle.plot.style import Picture
 
-Function: TypeAlias = Callable[..., Any] | str
-Impl: TypeAlias = Function | Mapping[str, Function] | None
+#: The settings of `compare` that mean nothing for the plot of one op.
+_UNUSED = ("all", "impl_dir", "strict", "like", "seed", "values_only", "order", "huge")
 
 __all__ = ["errors", "heatmap", "landmark", "overview"]
 
@@ -65,7 +63,7 @@ def heatmap(
     return draw_heatmap(f"{next(iter(grids[0].series.traces))} of {title}", notes, grids)
 
 
-def overview(op: Any = None, impl: Function | None = None, **settings: Any) -> "Picture":
+def overview(op: Any = None, impl: Impl = None, **settings: Any) -> "Picture":
     """The verdicts of ops against backends: of a report, a sweep or a gate, or else of `compare` on these arguments."""
     report = getattr(op, "report", op)
     if not isinstance(report, Report):
@@ -84,7 +82,7 @@ def _surveyed(
     kind: PlotCases, op: Op | str, impl: Impl, *, isolation: Isolation | None = None, **settings: Any
 ) -> tuple[str, list[str], list[Any]]:
     """The title, the notes, and what each backend gave."""
-    tasks = [(kind, job) for job in _jobs(op, impl, **settings)]
+    tasks = [(kind, job) for job in _jobs(op, impl, settings)]
     answers = run_jobs(trace_plot, tasks, isolation, title="plotting")
     found = [each for each in answers if not isinstance(each, Absent)]
     series = [each.series if isinstance(each, Grid) else each for each in found]
@@ -102,25 +100,8 @@ def _others(series: Sequence[Series]) -> Iterator[str]:
     return (f"{each.backend}: at {each.held or 'the defaults'}" for each in series if each.held != series[0].held)
 
 
-def _jobs(
-    op: Op | str,
-    impl: Impl,
-    *,
-    backend: Names = None,
-    dtype: Names = None,
-    set: Mapping[str, Scalar] | None = None,
-    framework: str | None = None,
-    rename: Mapping[str, str] | None = None,
-    limits: Limits | Mapping[str, Any] | None = None,
-    device: str | None = None,
-) -> list[Job]:
-    if len(listed(op)) != 1 or len(listed(dtype)) > 1:
+def _jobs(op: Op | str, impl: Impl, settings: Mapping[str, Any]) -> list[Job]:
+    request = Request.of(op, impl, settings, without=_UNUSED)
+    if len(listed(op)) != 1 or len(listed(request.dtype)) > 1:
         raise OracleError("this plot shows one op in one dtype; name one of each, or plot the overview")
-    named = impl if isinstance(impl, Mapping) else {} if impl is None else {"impl": impl}
-    backends = [] if named else chosen_backends(backend, None, framework, rename, limits)
-    backends += chosen_backends(backend) if named and listed(backend) else []
-    for name, function in named.items():
-        (own,) = chosen_backends(None, function, framework, rename, limits, set)
-        assert isinstance(own, Implementation)
-        backends.append(replace(own, name=str(name)))
-    return plan_jobs(listed(op), backends, listed(dtype) or DType.FLOAT32, device=device, pins=set)
+    return replace(request, dtype=listed(request.dtype) or DType.FLOAT32).jobs()

@@ -91,7 +91,7 @@ class Calibration(Judged):
         """Why the check could not be made, in one line."""
         for op in dict.fromkeys(fit.op for fit in self.results):
             fits = [fit for fit in self.results if fit.op == op]
-            for part in (fits, [fit for fit in fits if fit.backend == "impl"]):
+            for part in (fits, *([fit] for fit in fits if fit.backend.partition(":")[0] == "impl")):
                 if part and not any(fit.made for fit in part):
                     reasons = "; ".join(dict.fromkeys(why for fit in part for why in fit.uncovered.values()))
                     return f"no call of {op} was made ({reasons}); choose another backend or dtype"

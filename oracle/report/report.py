@@ -158,7 +158,8 @@ class Report(Reported):
             return "nothing was checked; name an op that the backend offers"
         for op in dict.fromkeys(result.op for result in self.results):
             results = [result for result in self.results if result.op == op]
-            for part in (results, [result for result in results if result.backend == "impl"]):
+            own = {result.backend for result in results if result.backend.partition(":")[0] == "impl"}
+            for part in (results, *([result for result in results if result.backend == name] for name in sorted(own))):
                 if part and all(result.verdict is Verdict.UNCOVERED for result in part):
                     reasons = "; ".join(dict.fromkeys(each.reason for each in part if each.quantity == "value"))
                     return f"nothing of {op} was checked ({reasons}); choose another backend, dtype or option"

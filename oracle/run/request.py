@@ -1,8 +1,8 @@
 """What a user asks to have compared, checked before anything runs."""
 
 import importlib.util
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -22,7 +22,15 @@ from oracle.spec.dtypes import STANDARD, DType
 from oracle.spec.limits import Limits
 from oracle.spec.op import Op, Scalar
 
+#: None, one item, "a,b", or a sequence of those.
 Names: TypeAlias = Any
+#: A function, or the FILE.py:FUNC or MODULE:FUNC that names one.
+Function: TypeAlias = Callable[..., Any] | str
+#: One function, several, or several by the names that a report should give them.
+Impl: TypeAlias = Function | Sequence[Function] | Mapping[str, Function] | None
+
+#: The settings that each job takes over from its request, and that a report records.
+_JOB_SETTINGS = ("device", "strict", "like", "seed", "values_only", "order", "huge")
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,10 @@ class Job:
     seed: int = 0
     pins: Mapping[str, Scalar] = field(default_factory=dict)
     values_only: bool = False
+    #: The highest order of derivative that is checked: 1 or 2.
+    order: int = 2
+    #: Whether to add one call of over 2^31 elements.
+    huge: bool = False
 
     @property
     def op_name(self) -> str:
@@ -67,11 +79,12 @@ def _names_a_file(op: Op | str) -> bool:
 
 
 def resolve_backend(backend: Backend | str) -> Backend:
+    """The backend itself, or the one of that name."""
     return find_backend(backend) if isinstance(backend, str) else backend
 
 
 def listed(names: Names) -> list[Any]:
-    """From None, one item, "a,b", or a sequence of those."""
+    """The `names` as one flat list."""
     if names is None:
         return []
     if isinstance(names, str):
@@ -81,39 +94,33 @@ def listed(names: Names) -> list[Any]:
     return [names]
 
 
-def chosen_backends(
-    backend: Names,
-    impl: Callable[..., Any] | str | None = None,
-    framework: str | None = None,
-    rename: Mapping[str, str] | None = None,
-    limits: Limits | Mapping[str, Any] | None = None,
-    pins: Mapping[str, Scalar] | None = None,
-    root: Path | None = None,
-) -> list[Backend | str]:
-    """The named backends, and then the user's function; torch and jax if there are neither."""
-    if impl is None and (framework or rename or limits):
-        raise OracleError("a framework, a renaming and limits describe your own function; name it with --impl")
+def _named_backends(names: Names) -> list[Backend | str]:
+    """Each backend once, and checked to be installed."""
     backends: list[Backend | str] = []
-    for each in listed(backend) or (DEFAULT if impl is None else ()):
+    for each in listed(names):
         found = resolve_backend(each)
         found.check_installed()
         named = found.name if isinstance(each, str) and each.lower() == found.name else each
         if named not in backends:
             backends.append(named)
-    if impl is not None:
-        function = anchored(impl, root) if isinstance(impl, str) else impl
-        named_framework = framework and framework.strip().lower()
-        backends.append(
-            Implementation(function, "impl", named_framework, rename or {}, _declared(limits), pins or {}, root)
-        )
     return backends
 
 
-def _declared(limits: Limits | Mapping[str, Any] | None) -> Limits | None:
-    return (Limits.parse(limits) if limits else None) if isinstance(limits, Mapping) else limits
+def _named_functions(impl: Impl) -> dict[str, Function]:
+    """One function is called "impl". Several are told apart by their own names, or else by their numbers."""
+    if isinstance(impl, Mapping):
+        return {str(name): function for name, function in impl.items()}
+    functions: list[Any] = list(impl) if isinstance(impl, list | tuple) else [] if impl is None else [impl]
+    if len(functions) == 1:
+        return {"impl": functions[0]}
+    names = [each.rpartition(":")[2] if isinstance(each, str) else getattr(each, "__name__", "") for each in functions]
+    if len(set(names)) < len(names) or not all(names):
+        names = [str(number) for number, _ in enumerate(functions, 1)]
+    return {f"impl:{name}": function for name, function in zip(names, functions, strict=True)}
 
 
 def chosen_dtypes(dtype: Names) -> list[DType]:
+    """The dtypes that `dtype` names, or all four standard ones."""
     dtypes = list(dict.fromkeys(map(DType.parse, listed(dtype)))) or list(STANDARD)
     if narrow := [each for each in dtypes if each not in STANDARD]:
         raise OracleError(f"compare has no {narrow[0]}; `sweep` checks every one of its values")
@@ -121,13 +128,17 @@ def chosen_dtypes(dtype: Names) -> list[DType]:
 
 
 def checked_device(device: str | None) -> str | None:
+    """The `device` in lower case. Anything but cpu and cuda is refused."""
     if device is not None and device.lower() not in ("cpu", "cuda"):
         raise unknown("device", device, ("cpu", "cuda"))
     return device and device.lower()
 
 
 def check_pins(ops: Sequence[Op], pins: Mapping[str, Scalar], *, own_parameters: bool = False) -> None:
-    """With `own_parameters`, a name that no op has may be a parameter of the user's function."""
+    """Refuse `pins` that the `ops` do not allow.
+
+    With `own_parameters`, a name that no op has may be a parameter of the user's function.
+    """
     names = dict.fromkeys(each.name for op in ops for overload in op.overloads for each in overload.parameters)
     for name, value in pins.items():
         if name not in names and not own_parameters:
@@ -150,86 +161,126 @@ def check_pins(ops: Sequence[Op], pins: Mapping[str, Scalar], *, own_parameters:
             raise OracleError("; or else ".join(dict.fromkeys(each[0].message for each in broken)))
 
 
-def plan_jobs(
-    ops: Iterable[Op | str],
-    backends: Sequence[Backend | str],
-    dtype: Names = None,
-    *,
-    device: str | None = None,
-    strict: bool = False,
-    like: str | None = None,
-    seed: int = 0,
-    pins: Mapping[str, Scalar] | None = None,
-    values_only: bool = False,
-) -> list[Job]:
-    named = {resolve_op(op): op for op in ops}
-    if not named:
-        raise OracleError("no op to compare; name one, as in `compare bce_with_logits`, or pass --all")
-    for each in named:
-        if OPS.get(each.name) is not each and not any(resolve_backend(x).offers(each) for x in backends):
-            raise OracleError(f"no library has your op {each.name}; name your function with --impl")
-    dtypes = chosen_dtypes(dtype)
-    if seed < 0:
-        raise OracleError(f"the seed cannot be {seed}; use 0 or more")
-    if like:
-        (like,) = map(str, chosen_backends([like]))
-    check_pins(list(named), pins or {}, own_parameters=any(isinstance(each, Implementation) for each in backends))
-    lead = DType.FLOAT32 if DType.FLOAT32 in dtypes else dtypes[0]
-    settings = (checked_device(device), strict, like, seed, pins or {}, values_only)
-    return [
-        Job(op, backend, each, each is lead, *settings)
-        for op in named.values()
-        for backend in backends
-        for each in dtypes
-    ]
-
-
 @dataclass(frozen=True)
 class Request:
-    jobs: list[Job]
-    #: The folders of an `impl_dir` that are not checked, and why.
-    skipped: Mapping[str, str] = field(default_factory=dict)
+    """What to check, and how. `oracle.compare` documents the fields; every other check takes some of them."""
 
+    op: Names = None
+    impl: Impl = None
+    backend: Names = None
+    dtype: Names = None
+    all: bool = False
+    impl_dir: str | Path | None = None
+    device: str | None = None
+    strict: bool = False
+    like: str | None = None
+    seed: int = 0
+    set: Mapping[str, Scalar] | None = None
+    framework: str | None = None
+    rename: Mapping[str, str] | None = None
+    limits: Limits | Mapping[str, Any] | None = None
+    values_only: bool = False
+    order: int = 2
+    huge: bool = False
+    #: Where relative paths start. The default is the current folder.
+    root: Path | None = None
 
-def requested(
-    op: Names = None,
-    impl: Callable[..., Any] | str | None = None,
-    *,
-    impl_dir: str | Path | None = None,
-    backend: Names = None,
-    dtype: Names = None,
-    set: Mapping[str, Scalar] | None = None,
-    framework: str | None = None,
-    rename: Mapping[str, str] | None = None,
-    limits: Limits | Mapping[str, Any] | None = None,
-    all: bool = False,
-    root: Path | None = None,
-    **settings: Any,
-) -> Request:
-    """The jobs for `oracle.compare`'s arguments, with paths taken from `root`. The settings are `plan_jobs`'."""
-    ops = [anchored(each, root) if _names_a_file(each) else each for each in listed(op)]
-    if impl_dir is None:
-        backends = chosen_backends(backend, impl, framework, rename, limits, set, root)
-        if all and impl is not None:
+    @classmethod
+    def of(cls, op: Names, impl: Impl, settings: Mapping[str, Any], without: Collection[str] = ()) -> "Request":
+        """The request for a public function's keyword `settings`. It has no use for those named in `without`."""
+        known = [each.name for each in fields(cls) if each.name not in ("op", "impl", "root", *without)]
+        for name in settings:
+            if name not in known:
+                raise unknown("setting", name, known)
+        return cls(op, impl, **settings)
+
+    @property
+    def pins(self) -> dict[str, Scalar]:
+        """The options that are held at one value, and the tensors that are filled with one."""
+        return dict(self.set or {})
+
+    def recorded(self, without: Collection[str] = ()) -> dict[str, Any]:
+        """The settings that a report records, but for those named in `without`."""
+        settings = {name: getattr(self, name) for name in _JOB_SETTINGS if name not in without} | {"set": self.pins}
+        return settings | ({"skipped": self._kernels()[1]} if self.impl_dir is not None else {})
+
+    def backends(self) -> list[Backend | str]:
+        """The named backends, and then the user's functions; torch and jax if there are neither."""
+        functions = _named_functions(self.impl)
+        if not functions and (self.framework or self.rename or self.limits):
+            raise OracleError("a framework, a renaming and limits describe your own function; name it with --impl")
+        backends = _named_backends(listed(self.backend) or (() if functions else DEFAULT))
+        framework, rename = self.framework and self.framework.strip().lower(), self.rename or {}
+        for name, given in functions.items():
+            function = anchored(given, self.root) if isinstance(given, str) else given
+            backends.append(Implementation(function, name, framework, rename, self._limits(), self.pins, self.root))
+        return backends
+
+    def jobs(self) -> list[Job]:
+        """One job for each op, backend and dtype. A request that cannot be met raises OracleError."""
+        if self.impl_dir is not None:
+            return self._kernel_jobs()
+        ops, backends = self._ops(), self.backends()
+        if self.all and self.impl is not None:
             raise OracleError("one function cannot be every op; name its op in place of --all")
-        if all:
-            ops += [name for name, each in OPS.items() if any(resolve_backend(x).offers(each) for x in backends)]
-        return Request(plan_jobs(ops, backends, dtype, pins=set, **settings))
-    if impl is not None or framework or rename:
-        raise OracleError("--impl-dir calls torch kernels as ATen does; drop --impl, --framework and --rename")
-    folder = (root or Path.cwd()) / Path(impl_dir).expanduser()
-    kernels, skipped = kernels_in(folder, [resolve_op(each) for each in ops], _declared(limits))
-    check_pins(list(kernels), set or {})
-    jobs = []
-    for each, own in kernels.items():
-        pins = {name: value for name, value in (set or {}).items() if any(name in x.optional for x in each.overloads)}
-        beside = chosen_backends(backend) if listed(backend) else []
-        planned = plan_jobs([each.name], [*beside, *(replace(x, pins=pins) for x in own)], dtype, pins=pins, **settings)
-        # An ATen kernel runs below autograd, which gets its derivatives from other kernels.
-        jobs += [job if job.backend in beside else replace(job, values_only=True) for job in planned]
-    return Request(jobs, skipped)
+        if self.all:
+            ops += [name for name, op in OPS.items() if any(resolve_backend(each).offers(op) for each in backends)]
+        return self._jobs(ops, backends, self.pins)
+
+    def _ops(self) -> list[Op | str]:
+        return [anchored(each, self.root) if _names_a_file(each) else each for each in listed(self.op)]
+
+    def _limits(self) -> Limits | None:
+        if isinstance(self.limits, Mapping):
+            return Limits.parse(self.limits) if self.limits else None
+        return self.limits
+
+    def _jobs(self, ops: Sequence[Op | str], backends: Sequence[Backend | str], pins: dict[str, Scalar]) -> list[Job]:
+        named = {resolve_op(op): op for op in ops}
+        if not named:
+            raise OracleError("no op to compare; name one, as in `compare bce_with_logits`, or pass --all")
+        for each in named:
+            if OPS.get(each.name) is not each and not any(resolve_backend(x).offers(each) for x in backends):
+                raise OracleError(f"no library has your op {each.name}; name your function with --impl")
+        dtypes, settings = chosen_dtypes(self.dtype), self._job_settings()
+        check_pins(list(named), pins, own_parameters=any(isinstance(each, Implementation) for each in backends))
+        lead = DType.FLOAT32 if DType.FLOAT32 in dtypes else dtypes[0]
+        return [
+            Job(op, backend, dtype, lead=dtype is lead, pins=pins, **settings)
+            for op in named.values()
+            for backend in backends
+            for dtype in dtypes
+        ]
+
+    def _job_settings(self) -> dict[str, Any]:
+        if self.seed < 0:
+            raise OracleError(f"the seed cannot be {self.seed}; use 0 or more")
+        if self.order not in (1, 2):
+            raise OracleError(f"the order cannot be {self.order!r}; use 1 or 2, or --values-only for no derivatives")
+        like = [str(each) for each in _named_backends(self.like)]
+        if len(like) > 1:
+            raise OracleError(f"--like takes one backend, not {self.like}; choose one")
+        settings = {name: getattr(self, name) for name in _JOB_SETTINGS}
+        return settings | {"device": checked_device(self.device), "like": like[0] if like else None}
+
+    def _kernels(self) -> tuple[Mapping[Op, Sequence[Implementation]], dict[str, str]]:
+        """Each op's kernels in `impl_dir`, and the folders there that are not checked, with the reason."""
+        folder = (self.root or Path.cwd()) / Path(self.impl_dir or "").expanduser()
+        return kernels_in(folder, [resolve_op(each) for each in self._ops()], self._limits())
+
+    def _kernel_jobs(self) -> list[Job]:
+        if self.impl is not None or self.framework or self.rename:
+            raise OracleError("--impl-dir calls torch kernels as ATen does; drop --impl, --framework and --rename")
+        kernels, beside, jobs = self._kernels()[0], _named_backends(self.backend), []
+        check_pins(list(kernels), self.pins)
+        for op, own in kernels.items():
+            pins = {name: value for name, value in self.pins.items() if name in op.optional}
+            planned = self._jobs([op.name], [*beside, *(replace(each, pins=pins) for each in own)], pins)
+            # An ATen kernel runs below autograd, which gets its derivatives from other kernels.
+            jobs += [job if job.backend in beside else replace(job, values_only=True) for job in planned]
+        return jobs
 
 
 def installed_defaults() -> list[str]:
-    """For commands to which the backends are only an illustration."""
+    """The default backends that are installed, for commands to which they are only an illustration."""
     return [name for name in DEFAULT if importlib.util.find_spec(name)]

@@ -10,7 +10,7 @@ from oracle import plot
 from oracle.checks.plot_cases import Landmark, trace_plot
 from oracle.checks.traces import UNCHECKED
 from oracle.ops import OPS
-from oracle.run.request import plan_jobs
+from oracle.run.request import Request
 from tests.render.subjects import HOSTILE, abs_overload, raises_above_three
 
 # Matplotlib only warns of a layout that collapses, and of a glyph that it lacks.
@@ -101,7 +101,7 @@ def test_plotting_leaves_matplotlib_as_it_was(monkeypatch):
 
 @pytest.mark.parametrize("op", [each["name"] for each in oracle.list_ops() if "torch" in each["backends"]])
 def test_every_op_has_values_to_draw(op):
-    (job,) = plan_jobs([OPS[op]], ["torch"], ["float32"])
+    (job,) = Request(OPS[op], backend="torch", dtype="float32").jobs()
     assert (trace_plot((Landmark(), job)).traces["value"].ranks != UNCHECKED).sum() > 10
 
 

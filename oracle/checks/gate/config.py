@@ -31,6 +31,8 @@ _CHECK_KEYS: dict[str, Any] = {
     "rename": dict,
     "limits": dict,
     "values_only": bool,
+    "order": int,
+    "huge": bool,
 }
 _SPELLINGS = {"ops": "op", "backends": "backend", "impls": "impl", "dtypes": "dtype"}
 

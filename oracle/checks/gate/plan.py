@@ -11,7 +11,7 @@ from oracle.checks.gate.runs import Key, Run
 from oracle.errors import OracleError
 from oracle.report.report import environment
 from oracle.run.job import Done, report_of
-from oracle.run.request import Job, requested
+from oracle.run.request import Job, Request
 
 _VERSIONED = ("loss-oracle", "torch", "jax", "optax", "paddlepaddle")
 #: What the shipped record is a record of.
@@ -33,7 +33,7 @@ def tasks_of(config: Config) -> list[CheckJob]:
     tasks: dict[Key, CheckJob] = {}
     for check in config.checks:
         try:
-            jobs = requested(**check.arguments, root=config.root).jobs
+            jobs = Request(**check.arguments, root=config.root).jobs()
         except OracleError as error:
             raise OracleError(f"{check.place}: {error}" if config.path else str(error)) from None
         for job in jobs:

@@ -28,11 +28,11 @@ from oracle.report.report import Report
 from oracle.report.results import Finding, Result
 from oracle.run.dispatch import run_jobs
 from oracle.run.job import Done, NotOffered, grader_of, report_of
-from oracle.run.request import Job, Names, listed, requested, resolve_op
+from oracle.run.request import Job, Request, listed, resolve_op
 from oracle.run.workers import Isolation
 from oracle.spec.case import Case
 from oracle.spec.observation import Failure, Reading, Why
-from oracle.spec.op import Batching, Options, Scalar
+from oracle.spec.op import Batching, Options
 from oracle.spec.quantity import VALUE, Mode, Quantity, quantities_of
 
 #: Past this many elements, jobs take turns, each in a new worker, so that one batch and one framework are in memory.
@@ -47,27 +47,23 @@ class BatchJob(Job):
 
 
 def compare_batch(
-    op: Names,
+    request: Request,
     inputs: str | Path | Mapping[str, Any],
     keys: Mapping[str, str],
-    dtype: Names,
-    pins: Mapping[str, Scalar],
-    arguments: Mapping[str, Any],
-    settings: Mapping[str, Any],
     isolation: Isolation | None,
     scheduler: str | None,
 ) -> Report:
-    if len(ops := listed(op)) != 1:
+    if len(ops := listed(request.op)) != 1:
         raise OracleError("a batch is the input of one op; name just that one")
     source = inputs if isinstance(inputs, Mapping) else Path(inputs).expanduser().absolute()
-    batch = Batch.of(resolve_op(ops[0]), _content(source), keys, pins)
-    pins, large = {**batch.given, **pins}, batch.size > _LARGE
-    jobs = requested(ops, dtype=listed(dtype) or batch.dtype, set=pins, **arguments, **settings).jobs
+    batch = Batch.of(resolve_op(ops[0]), _content(source), keys, request.pins)
+    request = replace(request, dtype=listed(request.dtype) or batch.dtype, set={**batch.given, **request.pins})
+    jobs, large = request.jobs(), batch.size > _LARGE
     del batch
     own = [BatchJob(**vars(job), inputs=source, keys=keys) for job in jobs]
     turns = [[job] for job in own] if large and scheduler is None else [own]
     done = [each for turn in turns for each in run_jobs(run_batch, turn, isolation, scheduler)]
-    return report_of(done, **settings, set=pins, inputs="tensors" if source is inputs else str(source))
+    return report_of(done, **request.recorded(), inputs="tensors" if source is inputs else str(source))
 
 
 def _content(source: Path | Mapping[str, Any]) -> Mapping[str, Any]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,54 +16,56 @@ from oracle.report.report import Report, environment
 from oracle.report.sweep import Sweep
 from oracle.run.dispatch import finished, run_jobs
 from oracle.run.progress import progress
-from oracle.run.request import Names, chosen_backends, listed, plan_jobs
+from oracle.run.request import Impl, Names, Request, listed
 from oracle.run.workers import Isolation
 from oracle.spec.dtypes import DType
-from oracle.spec.limits import Limits
-from oracle.spec.op import Op, Scalar
+from oracle.spec.op import Op
+
+#: The settings of `compare` that mean nothing where every input is tried.
+_UNUSED = ("all", "impl_dir", "like", "seed", "order", "huge")
 
 
 def sweep(
     op: Op | str,
-    impl: Callable[..., Any] | str | None = None,
+    impl: Impl = None,
     *,
     dtype: Names,
-    backend: Names = None,
-    set: Mapping[str, Scalar] | None = None,
     range: Any = None,
     pairs: bool = False,
-    device: str | None = None,
-    strict: bool = False,
-    framework: str | None = None,
-    rename: Mapping[str, str] | None = None,
-    limits: Limits | Mapping[str, Any] | None = None,
-    values_only: bool = False,
     resume: str | Path | bool = False,
     scheduler: str | None = None,
     isolation: Isolation | None = None,
+    **settings: Any,
 ) -> Sweep:
-    """Check the value and the gradient at every bit pattern of a pointwise op's input. The arguments are the flags.
+    """Check the value and the gradient at every bit pattern of a pointwise op's input.
 
-    `range` is (low, high), or for pairs a list of two. `resume` is a file for the progress, or True for one in the
-    cache. It runs in this process, so that any function will do, unless `resume`, `scheduler` or `isolation` is given.
+    It runs in this process, where any function will do, unless `resume`, `scheduler` or `isolation` is given.
+
+    Args:
+        op, impl, scheduler, isolation: As for `compare`.
+        dtype: One or more of float8_e4m3fn, float8_e5m2, float16, bfloat16 and float32.
+        range: Only the inputs in (low, high); for `pairs`, a list of two such ranges.
+        pairs: Sweep every pair of values of the op's first two tensors, in 8 or 16 bits.
+        resume: A file to keep the progress in, or True for one in the cache.
+        **settings: `backend`, `set`, `device`, `strict`, `framework`, `rename`, `limits` and `values_only`, as for
+            `compare`.
+
+    Returns:
+        A report with the distribution of the errors. `passed` is the outcome.
     """
     if not (dtypes := list(dict.fromkeys(map(DType.parse, listed(dtype))))):
         raise OracleError("no dtype to sweep; name one, as in --dtype bfloat16")
-    backends = chosen_backends(backend, impl, framework, rename, limits, set)
-    settings: dict[str, Any] = {"device": device, "strict": strict, "values_only": values_only}
-    # Planned in a dtype that `compare` has, for its checks of the other settings.
-    jobs = plan_jobs([op], backends, DType.FLOAT32, **settings)
+    # The jobs are planned in a dtype that `compare` has, so that the other settings get its checks.
+    request = Request.of([op], impl, {**settings, "dtype": DType.FLOAT32}, without=_UNUSED)
     ranges = _ranges(range)
     sweep_plans = [
-        plan_sweep(replace(job, dtype=each, pins=dict(set or {})), ranges, pairs=pairs)
-        for job in jobs
-        for each in dtypes
+        plan_sweep(replace(job, dtype=each), ranges, pairs=pairs) for job in request.jobs() for each in dtypes
     ]
     journal = Journal(sweep_plans, None if resume is True else resume) if resume else None
     # A process that has already imported the implementation could not tell whether its file was edited since.
     answers = _SweepRunner(sweep_plans, isolation or (Isolation() if resume else None), scheduler, journal).answers()
     results, profiles = zip(*(each for answer in answers for each in answer.conclusions), strict=True)
-    described = environment(**settings, set=dict(set or {}), range=ranges, pairs=pairs)
+    described = environment(**request.recorded(without=_UNUSED), range=ranges, pairs=pairs)
     return Sweep(Report(results, (), described), profiles)
 
 

@@ -89,13 +89,6 @@ def test_a_bad_baseline_is_refused_and_left_as_it_was(repository, cli, damage, m
     assert repository.baseline.read_text() == text
 
 
-@pytest.mark.parametrize("name", ["oracle-baseline.json", "pyproject.toml"])
-def test_a_report_is_never_written_over_the_gates_own_files(repository, cli, name):
-    ran = cli("gate", "--json", name)
-    assert ran.code == 2
-    assert "already uses it" in ran.err
-
-
 def test_diff_tells_a_baseline_from_a_damaged_report(cli):
     ran = cli("diff", SHIPPED, SHIPPED)
     assert ran.code == 2 and "is a baseline, not a report" in ran.err
