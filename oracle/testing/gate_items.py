@@ -15,6 +15,7 @@ from oracle.render.console import printable
 from oracle.render.gate import details
 from oracle.run.dispatch import run_jobs
 from oracle.run.job import report_of, run_job
+from oracle.testing.assertions import abridged
 
 
 class Checks(pytest.Collector):
@@ -58,9 +59,9 @@ class CheckItem(pytest.Item):
 
     def _fail_on(self, changes: list[Change]) -> None:
         if failing := [change for change in changes if change.fails]:
-            pytest.fail(printable(details(failing)), pytrace=False)
+            pytest.fail(abridged(printable(details(failing))), pytrace=False)
         if changes:
-            self.warn(pytest.PytestWarning(printable(details(changes))))
+            self.warn(pytest.PytestWarning(abridged(printable(details(changes)))))
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         if isinstance(excinfo.value, OracleError):

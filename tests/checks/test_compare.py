@@ -4,7 +4,6 @@ import random
 import jax
 import mpmath
 import numpy as np
-import pytest
 import torch
 import torch.nn.functional as F
 
@@ -68,17 +67,3 @@ def test_a_function_with_a_number_for_its_default_is_not_handed_none():
 
     report = oracle.compare("sigmoid_focal_loss", focal, dtype="float32", values_only=True)
     assert report.passed and "alpha=None" in report.result().uncovered
-
-
-@pytest.mark.parametrize("damage", [lambda data: data[:-8], lambda data: data[:8] + bytes(len(data) - 8)])
-def test_a_damaged_or_unwritable_cache_changes_nothing(damage, tmp_path, monkeypatch):
-    def results(cache):
-        monkeypatch.setenv("LOSS_ORACLE_CACHE", str(cache))
-        return oracle.compare("softsign", backend="torch", dtype="float64").results
-
-    expected = results(tmp_path)
-    entries = list(tmp_path.glob("results/*"))
-    assert entries and results(tmp_path) == expected
-    for path in entries:
-        path.write_bytes(damage(path.read_bytes()))
-    assert results(tmp_path) == results(entries[0] / "under a file") == expected

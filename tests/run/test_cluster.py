@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 import oracle
-from oracle import cluster
+from oracle.checks.sweep import plan
 from oracle.errors import OracleError
+from oracle.run import cluster
 from oracle.run.cluster import run_on_cluster
 
 distributed = pytest.importorskip("distributed")

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch.nn.functional as F
 
@@ -31,3 +32,13 @@ def test_checking_nothing_is_no_pass():
 def test_a_missing_or_misplaced_function_is_refused(arguments):
     with pytest.raises(oracle.OracleError, match="the function comes first"):
         assert_matches(*arguments)
+
+
+def test_a_failure_on_a_large_batch_does_not_flood_the_log():
+    def spoilt_if_wide(x, y):
+        return F.cross_entropy(x, y) + (x.shape[-1] == 3001) * (x.std() > 0.5)
+
+    batch = {"input": np.random.default_rng(0).normal(size=(2, 3001)).astype("float32"), "target": np.array([0, 1])}
+    with pytest.raises(AssertionError) as caught:
+        assert_matches(spoilt_if_wide, "cross_entropy", inputs=batch, values_only=True)
+    assert len(str(caught.value)) < 10_000

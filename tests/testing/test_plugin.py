@@ -34,6 +34,33 @@ def test_limited(loss_oracle):
 @pytest.mark.loss_oracle("hardshrink", dtype="float64")
 def test_forgotten(loss_oracle):
     pass
+
+
+@pytest.mark.loss_oracle("hardshrink", dtype="float64")
+def test_no_fixture():
+    pass
+
+
+@pytest.mark.loss_oracle("relu", dtype="float64")
+@pytest.mark.loss_oracle("hardshrink", dtype="float64")
+def test_stacked(loss_oracle):
+    loss_oracle(kernels.sound)
+
+
+@pytest.mark.loss_oracle("hardshrink", dtype="float64")
+class TestMarked:
+    def test_other_dtype(self, loss_oracle):
+        loss_oracle(kernels.sound, dtype="float32")
+
+    def test_unmarked_op(self, loss_oracle):
+        loss_oracle({"hardshrink": kernels.sound, "relu": kernels.sound})
+
+    @pytest.mark.parametrize("x", [pytest.param(0, marks=pytest.mark.loss_oracle("relu"))])
+    def test_marked_parameter(self, loss_oracle, x):
+        loss_oracle(kernels.sound)
+
+    def test_bystander(self):
+        pass
 """
 CONFIG = """
 [[tool.oracle.check]]
@@ -61,6 +88,13 @@ def test_markers_and_configured_checks_give_one_test_per_op_and_dtype_under_xdis
         **{f"test_limited[hardshrink-{dtype}]": "skipped" for dtype in ("float16", "bfloat16", "float32")},
         "test_limited[hardshrink-float64]": "passed",
         "test_forgotten[hardshrink-float64]": "failure",
+        "test_no_fixture": "failure",
+        "test_stacked[hardshrink-float64]": "passed",
+        "test_stacked[relu-float64]": "failure",
+        "test_other_dtype[hardshrink-float64]": "failure",
+        "test_unmarked_op[hardshrink-float64]": "failure",
+        "test_marked_parameter[hardshrink-float64-0]": "error",
+        "test_bystander": "passed",
         "hardshrink-float64-kernels.py:sound": "passed",
         "hardshrink-float64-kernels.py:boundary": "failure",
     }
@@ -68,14 +102,15 @@ def test_markers_and_configured_checks_give_one_test_per_op_and_dtype_under_xdis
     assert 'print("observed:", observed.tolist())' in ran.stdout
 
 
-def test_a_run_that_does_not_use_it_imports_nothing_more(tmp_path):
+def test_a_project_keeps_its_own_oracle_module_and_nothing_is_imported_for_it(tmp_path):
     test = (
-        "import sys\n\ndef test_light():\n"
-        "    loaded = {name for name in sys.modules if name.partition('.')[0] in ('oracle', 'numpy', 'jax', 'torch')}\n"
-        "    assert loaded == {'oracle', 'oracle.testing', 'oracle.testing.plugin'}\n"
+        "import sys\nimport oracle\n\ndef test_light():\n"
+        "    assert oracle.MINE and not {'numpy', 'jax', 'torch'} & set(sys.modules)\n"
     )
-    _, outcomes = run_pytest(tmp_path, {"test_light.py": test, "pyproject.toml": CONFIG})
-    assert outcomes == {"test_light": "passed"}
+    files = {"test_light.py": test, "oracle.py": "MINE = True", "pyproject.toml": CONFIG}
+    assert run_pytest(tmp_path, files)[1] == {"test_light": "passed"}
+    ran, _ = run_pytest(tmp_path, files, "--loss-oracle")
+    assert ran.returncode == 4 and "oracle.py, not loss-oracle; rename it" in ran.stderr
 
 
 def test_a_misspelt_op_or_key_is_a_collection_error(tmp_path):
