@@ -1,1 +1,1 @@
-"""One module per framework: arrays in, values and derivatives out. No mathematics."""
+"""Calls implementations: arrays in, values and derivatives out. No mathematics and no verdicts."""

@@ -1,15 +1,14 @@
 """A named source of implementations."""
 
-import importlib
 import importlib.util
+import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from oracle.adapters import torch_bindings
-from oracle.adapters.base import FrameworkAdapter
+from oracle.adapters.adapter import FrameworkAdapter
 from oracle.adapters.binding import Binding
+from oracle.adapters.framework import Framework
 from oracle.errors import OracleError
 from oracle.spec.observation import Adapter, Offer
 from oracle.spec.op import Op, Overload
@@ -33,28 +32,10 @@ class Backend(ABC):
             raise OracleError(f"the {self.name} backend needs {self.requires[0]}; install it: {self.requires[1]}")
 
 
-def adapter_class(path: str) -> type[FrameworkAdapter]:
-    """From "module:Class" in this package. Frameworks are imported only here."""
-    module, _, name = path.partition(":")
-    found: Any = getattr(importlib.import_module(f"oracle.adapters.{module}"), name)
-    assert issubclass(found, FrameworkAdapter)
-    return found  # type: ignore[no-any-return]
-
-
-@dataclass(frozen=True)
-class TorchBackend(Backend):
-    name: str
-    runner: str
-    requires = ("torch", "pip install torch")
-
-    def offers(self, op: Op) -> bool:
-        return torch_bindings.offers(op)
-
-    def adapter(self, op: Op, overload: Overload, device: str | None) -> Adapter | None:
-        if (callee := torch_bindings.callee(op, overload)) is None:
-            return None
-        variants = torch_bindings.variants(op, overload)
-        return adapter_class(self.runner)(callee, Offer(callee.accepts), device or "cpu", variants)
+def framework_at(path: str, device: str | None) -> Framework:
+    """An instance on the `device` of the class at `path`, a "module:Class" in this package."""
+    framework: Framework = pkgutil.resolve_name(f"oracle.adapters.{path}")(device)
+    return framework
 
 
 @dataclass(frozen=True)
@@ -62,7 +43,8 @@ class BoundBackend(Backend):
     """A library whose functions are listed in a table, by an op's name or by "name:label" for one of its overloads."""
 
     name: str
-    runner: str
+    #: The "module:Class" of its framework.
+    framework: str
     imports: str
     bindings: Mapping[str, Binding]
     requires: tuple[str, str] | None = None
@@ -76,6 +58,5 @@ class BoundBackend(Backend):
     def adapter(self, op: Op, overload: Overload, device: str | None) -> Adapter | None:
         if (binding := self._binding(op, overload)) is None:
             return None
-        runner = adapter_class(self.runner)
         callee = binding.callee(overload, self.imports)
-        return runner(callee, Offer(callee.accepts, pins=binding.pins), device or runner.default_device())
+        return FrameworkAdapter(framework_at(self.framework, device), callee, Offer(callee.accepts, pins=binding.pins))

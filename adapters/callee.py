@@ -3,15 +3,18 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from functools import lru_cache
+from types import CodeType
+from typing import Any
 
+from oracle.adapters.names import variable
+from oracle.adapters.state import State
 from oracle.errors import OracleError
-from oracle.spec.case import Case
+from oracle.spec.case import Case, Variant
 from oracle.spec.literals import source
 from oracle.spec.op import Overload
 
-T = TypeVar("T")
-
+_EXTRA_PARAMETERS = {Variant.OUT: "out", Variant.INPLACE: "inplace"}
 #: What other libraries call the ops' arguments.
 _SYNONYMS = {
     "input": (
@@ -58,44 +61,61 @@ class Callee:
     unnamed: frozenset[str] = frozenset()
     #: Values for the `extras`, passed in every call.
     constants: Mapping[str, Any] = field(default_factory=dict)
-    #: Its author has JAX's 64-bit mode on, so it may widen to float64 inside.
-    x64: bool = False
+    #: The frameworks' settings that it runs under.
+    state: State = field(default_factory=dict)
 
     @property
     def accepts(self) -> frozenset[str]:
+        """The op's names of the arguments that it takes."""
         return frozenset((*self.positional, *self.keywords))
 
-    def arrange(
-        self, case: Case, tensors: Mapping[str, T], literal: Callable[[Any], T]
-    ) -> tuple[list[T], dict[str, T]]:
-        values = {name: literal(value) for name, value in {**self.constants, **case.options}.items()} | dict(tensors)
-        passed = [name for name in self.keywords if name in case.settings | self.explicit or name in tensors]
-        keywords = {self.keywords[name]: values[name] if name in values else literal(None) for name in passed}
+    def has_parameter_for(self, variant: Variant) -> bool:
+        """Whether it has the further parameter that the `variant` passes, if that passes any."""
+        return variant not in _EXTRA_PARAMETERS or _EXTRA_PARAMETERS[variant] in self.extras
+
+    def bound(self, case: Case) -> tuple[str, Callable[..., Any]]:
+        """The source of the `case`'s call, and that source as a function of the case's tensors, in order."""
+        namespace: dict[str, Any] = {"function": self.function}
+
+        def literal(value: Any) -> str:
+            if value is None or type(value) in (bool, int, float, str):
+                return source(value)
+            namespace[name := f"constant_{len(namespace)}"] = value
+            return name
+
+        text = self._definition(case, "function", literal)
+        constants = [value for name, value in namespace.items() if name != "function"]
+        exec(_compiled(text), namespace)
+        return (f"{text}  # {constants}" if constants else text), namespace["call"]
+
+    def spelled(self, case: Case) -> str:
+        """The definition of `call` for the `case`'s snippet."""
+        return self._definition(case, self.expression, source)
+
+    def _definition(self, case: Case, function: str, literal: Callable[[Any], str]) -> str:
+        tensors = {name: variable(name) for name in case.tensors}
+        values = {**self.constants, **case.options}
+
+        def argument(name: str) -> str:
+            return tensors.get(name) or literal(values.get(name))
+
+        passed = [name for name in self.keywords if name in case.settings or name in self.explicit or name in tensors]
+        keywords = {self.keywords[name]: argument(name) for name in passed}
         keywords |= {name: literal(value) for name, value in self.constants.items() if name not in self.positional}
-        if "axis" in self.extras and case.overload.main.axes and len(case.overload.main.core) == 1:
-            (axis,) = case.overload.main.core_axes(case.arrays[case.overload.main.name].ndim, case.options)
+        main, parameters = case.overload.main, list(tensors.values())
+        if "axis" in self.extras and main.axes and len(main.core) == 1:
+            (axis,) = main.core_axes(case.arrays[main.name].ndim, case.options)
             keywords.setdefault("axis", literal(axis))
-        return [values[name] if name in values else literal(None) for name in self.positional], keywords
+        if extra := _EXTRA_PARAMETERS.get(case.variant):
+            keywords[extra] = extra
+            parameters.append(extra)
+        arguments = [*map(argument, self.positional), *(f"{name}={value}" for name, value in keywords.items())]
+        return f"def call({', '.join(parameters)}):\n    return {function}({', '.join(arguments)})"
 
-    def bound(self, case: Case) -> Callable[..., Any]:
-        """A function of the case's tensors, in order."""
 
-        def call(*tensors: Any, **extras: Any) -> Any:
-            args, kwargs = self.arrange(case, dict(zip(case.tensors, tensors, strict=True)), lambda value: value)
-            return self.function(*args, **kwargs, **extras)
-
-        return call
-
-    def spelled(self, case: Case, extra: str = "") -> str:
-        """The source of `bound`, as `call`, with one more keyword parameter if `extra` names it."""
-        args, kwargs = self.arrange(case, {name: name for name in case.tensors}, source)
-        parts = [
-            *args,
-            *(f"{name}={value}" for name, value in kwargs.items()),
-            *[f"{extra}={extra}"] * bool(extra),
-        ]
-        parameters = ", ".join([*case.tensors, *[extra] * bool(extra)])
-        return f"def call({parameters}):\n    return {self.expression}({', '.join(parts)})"
+@lru_cache(maxsize=4096)
+def _compiled(text: str) -> CodeType:
+    return compile(text, "<call>", "exec")
 
 
 def callee_of(

@@ -6,19 +6,19 @@ import hashlib
 import importlib
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from oracle.adapters import state
+from oracle.adapters.state import State
 from oracle.errors import OracleError, summary, unknown
-from oracle.lazy import jax, x64_is_on
-from oracle.spec import guard
 
 #: The folders that loading has left on `sys.path`, for imports that a function makes when it is called.
 _added: list[str] = []
-#: The modules whose import has switched on JAX's 64-bit mode.
-_with_x64: set[ModuleType] = set()
+#: The frameworks' settings as each module's import left them.
+_states: dict[ModuleType, State] = {}
 
 
 @dataclass(frozen=True)
@@ -27,28 +27,27 @@ class Loaded:
     #: Source that, after `preamble`, evaluates to the value without this package.
     expression: str
     preamble: str
-    #: Importing it switches on JAX's 64-bit mode.
-    x64: bool = False
+    #: The frameworks' settings that it runs under.
+    state: State = field(default_factory=dict)
 
 
 def load(reference: str, root: Path | None = None) -> Loaded:
     """Files and modules are looked for from `root`, or else from the current folder."""
     where, name = _parts(anchored(reference, root))
-    was_on = x64_is_on()
+    # The user's own choice of JAX's 64-bit mode holds for every file.
+    inherited = {setting: value for setting, value in state.current().items() if setting is state.X64}
     try:
-        module, preamble = _from_file(Path(where)) if _is_file(where) else _from_module(where, root or Path.cwd())
+        with state.applied(inherited):
+            module, preamble = _from_file(Path(where)) if _is_file(where) else _from_module(where, root or Path.cwd())
+            _states.setdefault(module, dict(state.current().items() - inherited.items()))
     except (Exception, SystemExit) as error:
         raise OracleError(f"cannot import {where}: {summary(error)}; mend it until Python imports it") from error
-    if x64_is_on() and not was_on:
-        _with_x64.add(module)
-        # A worker goes on to other files, whose verdicts must not depend on the order.
-        jax.config.update("jax_enable_x64", guard.watch is None)
     try:
         value = functools.reduce(getattr, name.split("."), module)
     except AttributeError:
         public = [key for key in vars(module) if not key.startswith("_")]
         raise unknown(f"name in {Path(where).name} called", name, public, "" if public else "it is empty") from None
-    return Loaded(value, f"module.{name}", preamble, module in _with_x64)
+    return Loaded(value, f"module.{name}", preamble, {**_states[module], **inherited})
 
 
 def anchored(reference: str, root: Path | None = None) -> str:

@@ -1,57 +1,53 @@
 """NumPy functions, which have values only."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from oracle.adapters.base import FrameworkAdapter, assemble, attempt, literal
+from oracle.adapters.framework import Call, Framework, Wrapper
 from oracle.errors import OracleError
 from oracle.spec.case import Case, Variant
-from oracle.spec.dtypes import DType
-from oracle.spec.observation import Failure, Observation, Reading, Why
-from oracle.spec.quantity import VALUE, Quantity
-
-_LAYOUTS = {
-    Variant.STRIDED: "np.stack([{0}, {0} * 0 + 7], axis=-1)[..., 0]",
-    Variant.TRANSPOSED: "np.asfortranarray({0})",
-}
+from oracle.spec.dtypes import Array, DType
+from oracle.spec.quantity import Mode
 
 
-class NumpyAdapter(FrameworkAdapter):
-    variants = frozenset({Variant.PLAIN, Variant.REPEATED, Variant.TILED, *_LAYOUTS})
-    differentiates = False
+def strided(x: Array) -> Array:
+    """Every second element of a larger buffer."""
+    return np.stack([x, np.full_like(x, 7)], axis=-1)[..., 0]
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+
+def transposed(x: Array) -> Array:
+    """Dense, with its axes in reverse order in memory."""
+    return np.array(x, order="F")
+
+
+def as_array(call: Call) -> Call:
+    """With a Python number as an array."""
+    return lambda *arrays: np.asarray(y) if isinstance(y := call(*arrays), float) else y
+
+
+class Numpy(Framework):
+    package = "numpy"
+    imports = ("import numpy as np",)
+    layouts: ClassVar[dict[Variant, Call]] = {Variant.STRIDED: strided, Variant.TRANSPOSED: transposed}
+    variants = Framework.variants | set(layouts)
+
+    def __init__(self, device: str | None = None) -> None:
+        super().__init__(device)
         if self.device != "cpu":
             raise OracleError("a NumPy function runs on the CPU; drop --device")
 
-    def observe(self, case: Case, quantities: Sequence[Quantity]) -> Observation:
-        if case.dtype is DType.BFLOAT16:
-            return Observation({VALUE: Failure(Why.REFUSED, "NumPy has no bfloat16")})
-        arrays = {name: _laid_out(case.typed(name), case.variant) for name in case.tensors}
-        value = attempt(lambda: _read(self.callee.bound(case)(*arrays.values())))
-        changed = [name for name, array in arrays.items() if array.tobytes() != case.typed(name).tobytes()]
-        return Observation({VALUE: value}, changed)
+    def from_numpy(self, array: Array) -> Array:
+        return array
 
-    def snippet(self, case: Case, quantity: Quantity) -> tuple[str, str]:
-        lines = []
-        for name in case.tensors:
-            lines.append(f'{name} = np.array({literal(case, name)}, "{case.typed(name).dtype}")')
-            if case.variant in _LAYOUTS and case.arrays[name].ndim:
-                lines.append(f"{name} = {_LAYOUTS[case.variant].format(name)}")
-        setup = assemble([], self.callee.preamble, self.callee.spelled(case), "\n".join(lines))
-        return setup, f"observed = np.asarray(call({', '.join(case.tensors)}))"
+    def to_numpy(self, array: Any) -> Array | None:
+        return np.asarray(array) if isinstance(array, np.ndarray | np.generic) else None
 
+    def literal(self, numbers: str, dtype: str) -> str:
+        return f'np.array({numbers}, "{dtype}")'
 
-def _laid_out(array: np.ndarray, variant: Variant) -> np.ndarray:
-    if variant is Variant.STRIDED and array.ndim:
-        return np.stack([array, array * 0 + 7], axis=-1)[..., 0]
-    return np.asfortranarray(array) if variant is Variant.TRANSPOSED and array.ndim else array
+    def wrappers(self, case: Case) -> list[Wrapper]:
+        return [Wrapper(as_array)]
 
-
-def _read(result: object) -> Reading:
-    if not isinstance(result, np.ndarray | np.generic | float):
-        raise TypeError(f"returned {type(result).__name__}, not a NumPy array")
-    return Reading(np.array(result, np.float64), np.asarray(result).dtype.name)
+    def lacks(self, case: Case, mode: Mode) -> str | None:
+        return "NumPy has no bfloat16" if case.dtype is DType.BFLOAT16 else super().lacks(case, mode)

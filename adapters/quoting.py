@@ -12,6 +12,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from oracle.adapters.frameworks import is_a
 from oracle.adapters.loading import Loaded, file_preamble, is_installed, module_preamble
 from oracle.spec.literals import source
 
@@ -35,7 +36,7 @@ def quote(function: Any) -> Loaded:
 
 def standalone(loaded: Loaded) -> Loaded:
     """A file that imports this package, as for `@oracle.limits`, is quoted in place of being imported."""
-    return loaded if _stands_alone(_module_of(loaded.value)) else replace(quote(loaded.value), x64=loaded.x64)
+    return loaded if _stands_alone(_module_of(loaded.value)) else replace(quote(loaded.value), state=loaded.state)
 
 
 def _module_of(value: Any) -> ModuleType | None:
@@ -132,16 +133,15 @@ class _Script:
         return self._framework_value(value)
 
     def _framework_value(self, value: Any) -> str:
-        package = _package_of(type(value))
-        if package == "torch" and type(value).__name__ == "dtype":
+        if is_a(value, "torch.dtype"):
             return self._from("torch", str(value))
-        if package == "torch" and type(value).__name__ in ("OpOverload", "OpOverloadPacket"):
+        if is_a(value, "torch._ops.OpOverload") or is_a(value, "torch._ops.OpOverloadPacket"):
             return self._from("torch", f"torch.ops.{value}")
         if isinstance(value, type) or not hasattr(value, "tolist") or not hasattr(value, "shape"):
             return ""
         if functools.reduce(int.__mul__, value.shape, 1) > _MOST_ELEMENTS:
             return ""
-        if package == "torch":
+        if is_a(value, "torch.Tensor"):
             return self._from("torch", f"torch.tensor({source(value.tolist())}, dtype={value.dtype})")
         return self._from("numpy", f'numpy.array({source(value.tolist())}, "{value.dtype}")')
 
@@ -164,9 +164,9 @@ class _Script:
 
     def _wrap(self, name: str, value: Any) -> None:
         """A wrapper that was applied by a call is not in the function's source."""
-        if (kind := type(value).__name__) in ("custom_vjp", "custom_jvp"):
+        if kind := next((each for each in ("custom_vjp", "custom_jvp") if is_a(value, f"jax.{each}")), None):
             self.blocks.append(self._from("jax", f"{name} = jax.{kind}({name}, {tuple(value.nondiff_argnums)})"))
-        elif kind == "CustomOpDef":
+        elif is_a(value, "torch.library.CustomOpDef"):
             call = f"torch.library.custom_op({value._qualname!r}, {name}, mutates_args=())"
             self.blocks.append(self._from("torch", f"{name} = {call}"))
 

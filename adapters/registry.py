@@ -3,10 +3,12 @@
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
-from oracle.adapters import jax_bindings, pallas_bindings
-from oracle.adapters.backend import Backend, BoundBackend, TorchBackend
+from oracle.adapters import pallas_bindings
+from oracle.adapters.backend import Backend, BoundBackend
 from oracle.adapters.decomposed import Decomposed
-from oracle.adapters.paddle_bindings import PaddleBackend
+from oracle.adapters.jax import bindings as jax_bindings
+from oracle.adapters.paddle.bindings import PaddleBackend
+from oracle.adapters.torch.bindings import TorchBackend
 from oracle.errors import OracleError, summary, unknown
 from oracle.spec.observation import Adapter
 from oracle.spec.op import Op, Overload
@@ -16,14 +18,14 @@ DEFAULT = ("torch", "jax")
 BUILT_IN: dict[str, Backend] = {
     backend.name: backend
     for backend in (
-        TorchBackend("torch", "torch_eager:TorchAdapter"),
-        TorchBackend("torch-compile", "torch_compile:CompiledAdapter"),
-        Decomposed(TorchBackend("torch-decomp", "torch_decomp:DecomposedAdapter")),
-        BoundBackend("jax", "jax_jit:JaxAdapter", jax_bindings.IMPORTS, jax_bindings.BINDINGS),
-        BoundBackend("jax-eager", "jax_jit:EagerJaxAdapter", jax_bindings.IMPORTS, jax_bindings.BINDINGS),
-        PaddleBackend("paddle", "paddle_eager:PaddleAdapter"),
-        Decomposed(PaddleBackend("paddle-prim", "paddle_prim:PrimAdapter")),
-        BoundBackend("pallas", "pallas:PallasAdapter", pallas_bindings.IMPORTS, pallas_bindings.BINDINGS),
+        TorchBackend("torch", "torch.eager:Torch"),
+        TorchBackend("torch-compile", "torch.compiled:CompiledTorch"),
+        Decomposed(TorchBackend("torch-decomp", "torch.decomposed:DecomposedTorch")),
+        BoundBackend("jax", "jax.jit:Jax", jax_bindings.IMPORTS, jax_bindings.BINDINGS),
+        BoundBackend("jax-eager", "jax.jit:EagerJax", jax_bindings.IMPORTS, jax_bindings.BINDINGS),
+        PaddleBackend("paddle", "paddle.eager:Paddle"),
+        Decomposed(PaddleBackend("paddle-prim", "paddle.primitives:PrimitivePaddle")),
+        BoundBackend("pallas", "jax.pallas:Pallas", pallas_bindings.IMPORTS, pallas_bindings.BINDINGS),
     )
 }
 

@@ -1,37 +1,28 @@
 """Users' own functions as a backend."""
 
-import contextlib
-import importlib.util
 import inspect
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from oracle.adapters.backend import Backend, adapter_class
-from oracle.adapters.base import FrameworkAdapter
+from oracle.adapters import state
+from oracle.adapters.adapter import FrameworkAdapter
+from oracle.adapters.backend import Backend
+from oracle.adapters.callables import named, plain
 from oracle.adapters.callee import Callee, callee_of
+from oracle.adapters.frameworks import check_framework, find_framework, likely_frameworks
 from oracle.adapters.loading import Loaded, load
 from oracle.adapters.quoting import quote, standalone
-from oracle.adapters.shapes import named, plain
 from oracle.cases.plan import Plan
 from oracle.cases.scope import Scope
 from oracle.errors import OracleError, unknown
-from oracle.lazy import x64_is_on
 from oracle.spec.case import Case
 from oracle.spec.dtypes import STANDARD, DType
 from oracle.spec.limits import Limits, declared_on
 from oracle.spec.observation import Adapter, Failure, Offer, Reading, Why
 from oracle.spec.op import Op, Overload, Scalar
 from oracle.spec.quantity import VALUE
-
-FRAMEWORKS = {
-    "torch": "torch_eager:TorchAdapter",
-    "jax": "jax_jit:JaxAdapter",
-    "numpy": "numpy_values:NumpyAdapter",
-}
 
 
 @dataclass(frozen=True)
@@ -46,7 +37,7 @@ class _Sample:
     def fits(self) -> bool:
         """Per-element losses or one number."""
         shapes = ((), self.case.batch, self.case.shape(VALUE))
-        return isinstance(self.result, Reading) and self.result.values.shape in shapes
+        return isinstance(self.result, Reading) and self.result.array.shape in shapes
 
 
 @dataclass(frozen=True)
@@ -65,14 +56,18 @@ class Implementation(Backend):
     root: Path | None = None
 
     def __post_init__(self) -> None:
-        if self.framework not in (None, *FRAMEWORKS):
-            raise unknown("framework", str(self.framework), FRAMEWORKS)
+        if self.framework is not None:
+            check_framework(self.framework)
 
     def offers(self, op: Op) -> bool:
         return True
 
     def adapter(self, op: Op, overload: Overload, device: str | None) -> Adapter | None:
-        loaded = standalone(load(self.function, self.root)) if isinstance(self.function, str) else quote(self.function)
+        if isinstance(self.function, str):
+            loaded = standalone(load(self.function, self.root))
+        else:
+            # A live function runs under the settings of the program that holds it.
+            loaded = replace(quote(self.function), state=state.current())
         return self.adapter_of(loaded, op, overload, device)
 
     def adapter_of(self, loaded: Loaded, op: Op, overload: Overload, device: str | None) -> Adapter | None:
@@ -113,9 +108,7 @@ class Implementation(Backend):
         callee = callee_of(
             overload, loaded.value, loaded.expression, loaded.preamble, **matching, by_position=found.by_position
         )
-        callee = replace(
-            callee, constants=self._constants(op, overload, callee, parameters), x64=given.x64 or x64_is_on()
-        )
+        callee = replace(callee, constants=self._constants(op, overload, callee, parameters), state=given.state)
         return _all_by_position(callee, parameters) if found.by_position else callee
 
     def _constants(
@@ -146,10 +139,10 @@ class Implementation(Backend):
         """The first framework whose arrays it takes and returns; failing that, the one that its code mentions."""
         first: _Sample | None = None
         pins = {name: value for name, value in self.pins.items() if name in overload.options}
-        for framework in [self.framework] if self.framework else dict.fromkeys(_likely_frameworks(original)):
+        for framework in [self.framework] if self.framework else likely_frameworks(original):
             if framework == "numpy" and device != "cpu" and first:
                 continue
-            adapter = adapter_class(FRAMEWORKS[framework])(callee, offer, device)
+            adapter = FrameworkAdapter(find_framework(framework)(device), callee, offer)
             for dtype in offer.limits.dtypes or dict.fromkeys((DType.FLOAT32, *STANDARD)):
                 scope = Scope(overload, dtype, pins=pins, always=offer.always, limits=offer.limits)
                 if case := scope.fit(Plan(scope).plain()):
@@ -193,30 +186,6 @@ def _all_by_position(callee: Callee, parameters: list[inspect.Parameter]) -> Cal
     skipped = {each.name: each.default for each in rest if each.name not in owners and each.default is not each.empty}
     positional = (*callee.positional, *(owners.get(each.name, each.name) for each in rest))
     return replace(callee, positional=positional, keywords={}, constants={**skipped, **callee.constants})
-
-
-def _likely_frameworks(function: Any) -> Iterator[str]:
-    """Those that its code mentions first, then those that are imported, so that none is imported in vain."""
-    while hasattr(function, "func"):
-        function = function.func
-    owner = getattr(function, "__self__", function)
-    used = [function, *(owner if isinstance(owner, type) else type(owner)).__mro__[:-1]]
-    if inspect.isfunction(function := inspect.unwrap(function)):
-        with contextlib.suppress(ValueError):
-            scope = inspect.getclosurevars(function)
-            used = [*scope.globals.values(), *scope.nonlocals.values(), *used[1:]]
-    roots = {
-        (each.__name__ if isinstance(each, ModuleType) else getattr(each, "__module__", None) or "").partition(".")[0]
-        for each in used
-    }
-    mentioned = {"jax" if root in ("optax", "jaxlib", "flax") else root for root in roots} - {""}
-    if "numpy" in mentioned and mentioned <= {"numpy", "scipy", "math", "builtins"}:
-        yield "numpy"
-    frameworks = [name for name in FRAMEWORKS if name in ("torch", "jax") or (name in mentioned and name != "numpy")]
-    for name in sorted(frameworks, key=lambda name: (name not in mentioned, name not in sys.modules)):
-        if name in sys.modules or importlib.util.find_spec(name):
-            yield name
-    yield "numpy"
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """One call on a whole batch, for its value, with none of the copies that an ordinary case makes."""
 
-import sys
 import warnings
 from collections.abc import Mapping
 from functools import cached_property
@@ -8,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from oracle.adapters.base import attempt
 from oracle.spec import guard
 from oracle.spec.case import Case
 from oracle.spec.dtypes import Array, DType
-from oracle.spec.observation import Adapter, Cost, Failure, Reading
+from oracle.spec.observation import Adapter, Failure, Reading
 from oracle.spec.op import Options, Overload
 from oracle.spec.quantity import VALUE
 from oracle.spec.units import COTANGENT, Units
@@ -29,7 +27,7 @@ class WholeCase(Case):
         arrays = {
             name: _aligned(x, dtype.numpy if overload.tensors[name].real else np.int64) for name, x in tensors.items()
         }
-        return cls(overload, dtype, {**arrays, COTANGENT: np.ones((), dtype.numpy)}, options)
+        return cls(overload, dtype, {**arrays, COTANGENT: np.ones((), dtype.numpy)}, options, watched=False)
 
     def typed(self, key: str) -> Array:
         return self.arrays[key]
@@ -51,13 +49,4 @@ def _aligned(array: Array, dtype: Any) -> Array:
 def whole_value(adapter: Adapter, case: WholeCase) -> Reading | Failure:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return guard.protect(lambda: attempt(lambda: _value(adapter, case)), slow=adapter.cost is Cost.BUILD)
-
-
-def _value(adapter: Any, case: WholeCase) -> Reading | Failure:
-    eager = sys.modules.get("oracle.adapters.torch_eager")
-    if eager is None or type(adapter) is not eager.TorchAdapter:
-        return adapter.observe(case, [VALUE]).results[VALUE]  # type: ignore[no-any-return]
-    # Past its observe(), which keeps a second copy of each tensor to see whether the call changes it.
-    tensors = [adapter.tensor(case, name) for name in case.tensors]
-    return eager.read(adapter.callee.bound(case)(*tensors))  # type: ignore[no-any-return]
+        return guard.observe(adapter, case, [VALUE]).results[VALUE]

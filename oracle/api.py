@@ -1,6 +1,7 @@
 """The names that `import oracle` offers."""
 
 import oracle.render.records  # noqa: F401  (It lets records display themselves.)
+from oracle.adapters.framework import Framework
 from oracle.adapters.user import Functions
 from oracle.checks.calibrate import calibrate
 from oracle.checks.compare import compare, eval, list_ops, show
@@ -44,6 +45,7 @@ __all__ = [
     "Classes",
     "Evaluation",
     "Finding",
+    "Framework",
     "Functions",
     "Interval",
     "Isolation",

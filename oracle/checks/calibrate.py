@@ -107,7 +107,7 @@ def _offered(
         plain = grader.scope.fit(Plan(grader.scope).plain())
         result = call(grader.adapter, plain, [VALUE]).results[VALUE] if plain else None
         optional = secondary and job.backend_name not in BUILT_IN
-        if isinstance(result, Failure) and result.why is not Why.CRASHED and (result.sounds_refused or optional):
+        if isinstance(result, Failure) and result.why is not Why.CRASHED and (result.why is Why.REFUSED or optional):
             uncovered[_named(overload, job.dtype)] = result.message
         else:
             yield grader

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from oracle.adapters.registry import find_backend
+from oracle.adapters.frameworks import find_framework
 from oracle.cases.generated.call import GeneratedCall
-from oracle.errors import OracleError, unknown
+from oracle.errors import OracleError
 from oracle.lazy import x64_is_on
 from oracle.spec.dtypes import Array, DType
 
@@ -30,27 +30,19 @@ def sample_of(call: GeneratedCall, framework: str) -> Sample:
 
 @cache
 def converter(framework: str) -> Callable[[Array], Any]:
-    match framework.strip().lower():
-        case "numpy":
-            return lambda array: array
-        case "torch":
-            find_backend("torch").check_installed()
-            from oracle.adapters.torch_eager import to_torch
+    """The function that turns a NumPy array into one of the `framework`, bit for bit."""
+    name = framework.strip().lower()
+    from_numpy = find_framework(name)().from_numpy
 
-            return to_torch
-        case "jax":
-            return _to_jax
-    raise unknown("framework", framework, ("numpy", "torch", "jax"))
+    def convert(array: Array) -> Any:
+        if name == "jax" and array.dtype == DType.FLOAT64.numpy:
+            require_x64()
+        return from_numpy(array)
 
-
-def _to_jax(array: Array) -> Any:
-    import jax
-
-    if array.dtype == DType.FLOAT64.numpy:
-        require_x64()
-    return jax.device_put(array)
+    return convert
 
 
 def require_x64() -> None:
+    """Raise `OracleError` unless JAX can hold float64."""
     if not x64_is_on():
         raise OracleError('JAX would round float64 to float32; call jax.config.update("jax_enable_x64", True) first')

@@ -109,7 +109,7 @@ class Tracer:
             return
         outcomes = self._grader.examine(case, quantities)
         failure = outcomes[VALUE].failure
-        if failure and failure.why is Why.RAISED and not failure.sounds_refused and halvings and len(units) > 1:
+        if failure and failure.why is Why.RAISED and halvings and len(units) > 1:
             middle = math.ceil(len(units) / 2)
             for half in (slice(middle), slice(middle, None)):
                 yield from self._outcomes(units.take(half), quantities, halvings - 1)

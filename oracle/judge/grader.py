@@ -179,7 +179,7 @@ def _blame(case: Case, quantity: Quantity, failure: Failure) -> Cause | None:
     if quantity == VALUE:
         return Cause.EXCEPTION
     if quantity != Quantity(Mode.GRAD, case.overload.main.name) or case.overload.backward:
-        return None if failure.why is Why.ABSENT or failure.sounds_refused else Cause.EXCEPTION
+        return None if failure.why is Why.ABSENT else Cause.EXCEPTION
     if failure.why is Why.ABSENT:
         # An empty result has nothing to differentiate.
         return Cause.NO_GRADIENT if len(case.units) else None

@@ -97,7 +97,11 @@ class Judge:
             return False
         outcomes = self._grader.examine(case, self._quantities(case))
         value = outcomes[VALUE]
-        if value.failure and value.failure.why is not Why.CRASHED and (self._secondary or value.failure.sounds_refused):
+        if (
+            value.failure
+            and value.failure.why is not Why.CRASHED
+            and (self._secondary or value.failure.why is Why.REFUSED)
+        ):
             self._leave_out_all(self._scope.overload.label if self._secondary else "this dtype", value.failure.message)
             return False
         if value.numbers is None:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from oracle.adapters.aten_kernel import AtenKernel
+from oracle.adapters.torch.aten_kernel import AtenKernel
 from oracle.errors import OracleError
 from oracle.ops import find
 from oracle.spec.limits import Limits

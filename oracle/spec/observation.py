@@ -1,10 +1,12 @@
 """What the judge needs from an implementation, and what it gets back."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
+
+import numpy as np
 
 from oracle.errors import summary
 from oracle.spec.case import Case
@@ -13,17 +15,20 @@ from oracle.spec.limits import Limits
 from oracle.spec.op import Options
 from oracle.spec.quantity import Quantity
 
-_REFUSAL = re.compile(r"not (yet )?(implemented|supported)|unsupported|(only|does not|doesn't) support", re.I)
-
 
 class Why(Enum):
+    #: It raised an exception that is not a refusal, or returned something that is not an array.
     RAISED = auto()
-    #: It said that it does not do this.
+    #: The framework has no such dtype or derivative, or a built-in backend does not offer the call.
     REFUSED = auto()
     #: Autodiff has no path to the argument.
     ABSENT = auto()
     #: It took its process down, or had to be stopped.
     CRASHED = auto()
+
+
+class Refusal(Exception):
+    """A built-in backend does not offer this call. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -33,19 +38,23 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        return cls(Why.REFUSED if isinstance(error, NotImplementedError) else Why.RAISED, summary(error))
-
-    @property
-    def sounds_refused(self) -> bool:
-        return self.why is Why.REFUSED or bool(_REFUSAL.search(self.message))
+        """The failure for an `error` that no framework claims as its own refusal."""
+        return cls(Why.REFUSED, str(error)) if isinstance(error, Refusal) else cls(Why.RAISED, summary(error))
 
 
 @dataclass(frozen=True)
 class Reading:
-    #: As float64.
-    values: Array
-    #: The dtype that it came in.
+    #: The result in its own dtype.
+    array: Array
+    #: The name of the dtype that it came in.
     dtype: str
+
+    @cached_property
+    def values(self) -> Array:
+        """The result as float64."""
+        # Casting a signalling NaN sets the invalid flag.
+        with np.errstate(invalid="ignore"):
+            return self.array.astype(np.float64, copy=False)
 
 
 @dataclass
@@ -89,7 +98,7 @@ class Adapter(ABC):
     runs_on = "cpu"
     #: False if it has values only, by its nature.
     differentiates = True
-    #: Whether a `unoptimized` case is any cheaper.
+    #: Whether an `unoptimized` case is any cheaper.
     skips_optimizing = False
 
     @abstractmethod

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import oracle
-from oracle.adapters.paddle_bindings import BINDINGS
+from oracle.adapters.paddle.bindings import BINDINGS
 from oracle.adapters.registry import find_backend
 from oracle.cases.plan import Plan
 from oracle.expect.expectations import exact_result
@@ -66,18 +66,18 @@ def test_the_raw_op_is_the_formula_that_paddle_documents():
 def test_mean_all_is_decomposed_once_for_all_lengths_and_again_for_each_static_one():
     import paddle
 
-    from oracle.adapters.paddle_prim import operators
+    from oracle.adapters.paddle.primitives import operators
 
     adapter = find_backend("paddle-prim").adapter(OPS[RAW], OPS[RAW].overloads[0], None)
-    adapter.programs.clear()
+    adapter.framework.programs.clear()
     for variant, programs in ((Variant.PLAIN, 2), (Variant.STATIC, 6)):
         for length in (3, 8):
             given = {"input": np.linspace(1, 2, length), "target": np.ones(length), "reduction": "mean_all"}
             case = replace(case_from(OPS[RAW], given, DType.FLOAT64), variant=variant)
             for quantity, result in adapter.observe(case, [VALUE, GRAD]).results.items():
                 np.testing.assert_allclose(result.values, exact_result(case, quantity))
-        assert len(adapter.programs) == programs
-    for program in adapter.programs.values():
+        assert len(adapter.framework.programs) == programs
+    for program in adapter.framework.programs.values():
         assert "exp" in operators(program) and not {RAW, "mean_all"} & set(operators(program))
     assert not paddle.base.core._is_fwd_prim_enabled() and not paddle.base.core._is_bwd_prim_enabled()
     assert not paddle.get_flags("FLAGS_prim_enable_dynamic")["FLAGS_prim_enable_dynamic"]

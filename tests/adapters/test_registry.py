@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from oracle.adapters import registry
+import oracle
+from oracle.adapters import frameworks, registry
 
 DOCS = Path(__file__).parents[2] / "docs" / "backends.md"
 
@@ -16,18 +17,20 @@ DOCS = Path(__file__).parents[2] / "docs" / "backends.md"
 def install(tmp_path, monkeypatch):
     """Lays a distribution out on the path as pip does."""
 
-    def lay_out(modules, points):
+    def lay_out(modules, points, group="loss_oracle.backends"):
         for name, source in modules.items():
             (tmp_path / name).write_text(source)
         (info := tmp_path / "example-1.0.dist-info").mkdir()
         (info / "METADATA").write_text("Metadata-Version: 2.1\nName: example\nVersion: 1.0\n")
         lines = [f"{name} = {target}" for name, target in points.items()]
-        (info / "entry_points.txt").write_text("\n".join(["[loss_oracle.backends]", *lines]))
+        (info / "entry_points.txt").write_text("\n".join([f"[{group}]", *lines]))
         monkeypatch.syspath_prepend(tmp_path)
         registry._plugins.cache_clear()
+        frameworks.registered.cache_clear()
 
     yield lay_out
     registry._plugins.cache_clear()
+    frameworks.registered.cache_clear()
 
 
 def documented(name):
@@ -83,3 +86,12 @@ def test_a_backend_that_is_not_installed_gives_the_install_command(cli, monkeypa
 def test_listing_the_backends_imports_no_framework():
     code = "import oracle, sys; oracle.list_ops(); assert not {'torch', 'jax', 'paddle'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_documented_package_adds_a_framework(install, run_snippet):
+    group = "loss_oracle.frameworks"
+    points = tomllib.loads(documented("The package's pyproject.toml"))["project"]["entry-points"][group]
+    install({"masked_framework.py": documented("masked_framework.py")}, points, group)
+    report = oracle.compare("relu", lambda x: abs(x) + 0 * x.filled(), framework="masked", dtype="float32")
+    printed = run_snippet(report.findings[0].repro)
+    assert not report.passed and printed["observed"] == report.findings[0].observed != printed["exact"]

@@ -182,7 +182,7 @@ def test_a_function_of_probabilities_alone_is_not_blamed_for_indices():
 )
 def test_the_framework_is_inferred(function, adapter):
     op = find("bce_with_logits")
-    assert type(Implementation(function).adapter(op, op.overloads[0], None)).__name__ == f"{adapter}Adapter"
+    assert Implementation(function).adapter(op, op.overloads[0], None).framework.package == adapter.lower()
 
 
 def test_a_file_in_a_package_imports_its_neighbours(tmp_path, run_snippet, monkeypatch):
@@ -302,3 +302,14 @@ def squared_error_of(reference):
     case = case_from(op, {"input": [1.5], "target": [1.0], "reduction": "none"}, DType.FLOAT32)
     result = call(Implementation(reference).adapter(op, op.overloads[0], None), case, [VALUE]).results[VALUE]
     return result.values.tolist(), result.dtype
+
+
+def test_a_paddle_function_is_checked_with_its_derivatives(run_snippet):
+    import paddle
+
+    def with_abs(x, y):
+        return paddle.clip(x, min=0) - x * y + paddle.log1p(paddle.exp(-paddle.abs(x)))
+
+    assert measured(with_abs, run_snippet).framework.package == "paddle"
+    found = oracle.eval("bce_with_logits", impl=with_abs, framework="paddle", input=[0], target=[0], reduction="none")
+    assert found.backends["impl"]["grad:input"] != found["grad:input"]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import oracle
-from oracle.adapters.jax_jit import JaxAdapter
+from oracle.adapters.adapter import FrameworkAdapter
 from oracle.expect.expectations import Expectations
 from oracle.spec.arguments import case_from
 from oracle.spec.dtypes import DType
@@ -58,16 +58,16 @@ def test_either_side_of_a_cut_off_is_defensible_within_a_rounding_of_it():
 
 
 def test_what_only_a_draft_shows_is_no_finding(monkeypatch):
-    observe, skips_optimizing = JaxAdapter.observe, []
+    observe, skips_optimizing = FrameworkAdapter.observe, []
 
     def spoiled(self, case, quantities):
         seen = observe(self, case, quantities)
         if case.unoptimized and isinstance(value := seen.results.get(VALUE), Reading):
             skips_optimizing.append(case)
-            seen.results[VALUE] = dataclasses.replace(value, values=value.values + 1)
+            seen.results[VALUE] = dataclasses.replace(value, array=value.array + 1)
         return seen
 
-    monkeypatch.setattr(JaxAdapter, "observe", spoiled)
+    monkeypatch.setattr(FrameworkAdapter, "observe", spoiled)
     report = oracle.compare("relu", jax.nn.relu, dtype="float32", values_only=True, limits={"ndim": [2, 3]})
     assert skips_optimizing and report.passed, report
 

@@ -145,7 +145,7 @@ def _judge_whole(
     tally: Tally,
 ) -> None:
     """The real reduction, against the sum of the chunks' references."""
-    if isinstance(result, Failure) and (result.sounds_refused or not np.isfinite(total.exact)):
+    if isinstance(result, Failure) and (result.why is Why.REFUSED or not np.isfinite(total.exact)):
         return tally.leave_out("value", "the whole batch in one call", result.message)
     if (symptom := _symptom_of(result, total, job)) is None:
         return

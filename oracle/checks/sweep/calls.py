@@ -1,14 +1,13 @@
 """Get one result per point from an implementation, whatever its limits and whether or not it reduces."""
 
-import importlib
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from oracle.adapters.base import FrameworkAdapter
+from oracle.adapters.adapter import FrameworkAdapter
 from oracle.cases.plan import FIRST_ORDER
 from oracle.cases.scope import Scope
 from oracle.errors import OracleError
@@ -26,35 +25,6 @@ Results: TypeAlias = dict[Quantity, Array]
 _SHORTEST = 1 << 10
 #: The most points that are worth a call each.
 _MOST_ALONE = 1 << 20
-#: The module whose `vmap` takes each adapter's arrays.
-_MAPS = {"TorchAdapter": "torch", "JaxAdapter": "jax"}
-
-
-@dataclass(frozen=True, eq=False)
-class _Verbatim(Case):
-    """Hands over the swept tensors' own bits: a trip through float64 is slower, and quiets signalling NaNs."""
-
-    bits: Mapping[str, Array] = field(default_factory=dict)
-
-    def typed(self, key: str) -> Array:
-        array = self.arrays[key]
-        if key in self.bits:
-            return self.bits[key].reshape(array.shape).copy()
-        if array.dtype.kind != "f" or described(self.overload, key).derived:
-            return super().typed(key)
-        return np.full(array.shape, self.dtype.cast(array.flat[0]))
-
-
-def lean(adapter: Adapter, built_in: bool) -> Adapter:
-    """A quicker adapter that makes the same calls, where there is one. A subclass may call in ways of its own."""
-    if type(adapter).__name__ != "TorchAdapter":
-        return adapter
-    from oracle.checks.sweep.lean_torch import LeanTorchAdapter
-
-    assert isinstance(adapter, FrameworkAdapter)
-    quicker = LeanTorchAdapter(adapter.callee, adapter.offer, adapter.device)
-    quicker.one_pass = built_in
-    return quicker
 
 
 def padded(array: Array, length: int) -> Array:
@@ -90,9 +60,11 @@ class Caller:
                 result = Reading(np.zeros(case.shape(quantity)), self.scope.dtype)
             if isinstance(result, Failure):
                 return result
-            if result.values.shape != case.shape(quantity):
-                return Failure(Why.RAISED, f"shape {result.values.shape}, not {case.shape(quantity)}")
-            results[quantity] = result.values.reshape(-1)[:count]
+            if result.array.shape != case.shape(quantity):
+                return Failure(Why.RAISED, f"shape {result.array.shape}, not {case.shape(quantity)}")
+            # float32 holds every narrower dtype exactly, and is graded faster than float64.
+            array = result.array.reshape(-1)[:count]
+            results[quantity] = array.astype(np.float32 if array.itemsize <= 4 else np.float64, copy=False)
         return results
 
     def batch(self, count: int) -> Shape:
@@ -107,9 +79,19 @@ class Caller:
         batch = self.batch(len(units))
         length = math.prod(batch)
         arrays = {key: padded(array, length) for key, array in units.arrays.items()}
-        whole = {name: padded(array, length) for name, array in bits.items()}
-        return _Verbatim.of(
-            Units(units.overload, arrays, self.options), self.scope.dtype, batch, modes=FIRST_ORDER, bits=whole
+        case = Case.of(Units(units.overload, arrays, self.options), self.scope.dtype, batch, modes=FIRST_ORDER)
+
+        def typed(key: str, array: Array) -> Array:
+            if key in bits:
+                # The swept bits themselves: a trip through float64 is slower, and quiets signalling NaNs.
+                return padded(bits[key], length).reshape(array.shape).copy()
+            if array.dtype.kind != "f" or described(case.overload, key).derived:
+                return case.typed(key)
+            return np.full(array.shape, case.dtype.cast(array.flat[0]))
+
+        # That the implementation leaves its arguments alone is checked when the sweep's points are replayed.
+        return replace(
+            case, arrays={key: typed(key, x) for key, x in case.arrays.items()}, watched=False, as_written=True
         )
 
     def one_by_one(self, units: Units) -> Case:
@@ -147,21 +129,18 @@ def _same(ours: Results, theirs: Results | Failure) -> bool:
 
 def _under_vmap(plain: Caller, sample: Units) -> Caller | None:
     adapter = plain.adapter
-    # By name, so that no framework is imported in vain.
-    framework = next((_MAPS[each.__name__] for each in type(adapter).__mro__ if each.__name__ in _MAPS), None)
-    if not framework or not isinstance(adapter, FrameworkAdapter):
+    if not isinstance(adapter, FrameworkAdapter) or (vmap := adapter.framework.vmap) is None:
         return None
-    module = importlib.import_module(framework)
     lone = plain.one_by_one(sample.take([0])).pieces()[0]
-    names, call_one = list(lone.tensors), adapter.callee.bound(lone)
+    names, call_one = list(lone.tensors), adapter.callee.bound(lone)[1]
     shapes = [array.shape for array in lone.tensors.values()]
 
     def one(*numbers: Any) -> Any:
         return call_one(*(x.reshape(shape) for x, shape in zip(numbers, shapes, strict=True))).reshape(())
 
     def each(*tensors: Any) -> Any:
-        return module.vmap(one)(*(x.reshape(-1) for x in tensors)).reshape(tensors[0].shape)
+        return vmap(one)(*(x.reshape(-1) for x in tensors)).reshape(tensors[0].shape)
 
     callee = replace(adapter.callee, function=each, positional=tuple(names), keywords={}, constants={})
-    mapped = type(adapter)(callee, adapter.offer, adapter.device)
+    mapped = FrameworkAdapter(adapter.framework, callee, adapter.offer)
     return replace(plain, adapter=mapped, options=sample.options, variant="under vmap")

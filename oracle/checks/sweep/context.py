@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from oracle.cases.plan import FIRST_ORDER, Plan
-from oracle.checks.sweep.calls import Caller, caller_of, lean
+from oracle.checks.sweep.calls import Caller, caller_of
 from oracle.checks.sweep.grading import BlockGrader
 from oracle.checks.sweep.ordinals import Ordinals, overlap
 from oracle.checks.sweep.plan import Block, Patterns, SweepPlan, size
@@ -62,7 +62,7 @@ class SweepContext:
         gaps = {result.quantity: result.uncovered for result in self.tally.results(self.template, strict=False)}
         self.quantities = [quantity for quantity in self.wanted if quantity.name not in gaps[quantity.name]]
         self._plain = Caller(
-            lean(self.grader.adapter, job.backend == "torch"),
+            self.grader.adapter,
             self.scope,
             self.quantities,
             Plan(self.scope).sampler("").options,

@@ -1,12 +1,15 @@
 """torch's own functions, found by the ops' names. Only its modules need a table."""
 
 import inspect
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+from oracle.adapters.adapter import FrameworkAdapter
+from oracle.adapters.backend import Backend, framework_at
 from oracle.adapters.callee import Callee, callee_of, defined, signature_of
 from oracle.ops import OPS
 from oracle.spec.case import Variant
+from oracle.spec.observation import Adapter, Offer
 from oracle.spec.op import REDUCTION_CODES, Op, Overload
 
 #: Ops of other libraries and of papers.
@@ -40,10 +43,6 @@ MODULES = {
 _IMPORTS = "import torch\nimport torch.nn.functional as F"
 
 
-def offers(op: Op) -> bool:
-    return OPS.get(op.name) is op and op.name not in NOT_IN_TORCH
-
-
 def _names(op: Op) -> list[str]:
     return [name.removesuffix(".default") for name in (op.name, *op.aliases)]
 
@@ -54,7 +53,7 @@ def _callee(overload: Overload, expression: str, definitions: str = "", **matchi
     return callee_of(overload, function, expression, preamble, **{"signature": signature_of(function), **matching})
 
 
-def callee(op: Op, overload: Overload) -> Callee | None:
+def _function(op: Op, overload: Overload) -> Callee | None:
     import torch
 
     if op.name in FUNCTIONS:
@@ -75,7 +74,7 @@ def callee(op: Op, overload: Overload) -> Callee | None:
     return None
 
 
-def variants(op: Op, overload: Overload) -> dict[Variant, Callee]:
+def _variants(op: Op, overload: Overload) -> dict[Variant, Callee]:
     found = {Variant.MODULE: _module(op, overload), Variant.OUT: _out(op, overload)}
     return {variant: callee for variant, callee in found.items() if callee}
 
@@ -128,3 +127,22 @@ def _out(op: Op, overload: Overload) -> Callee | None:
                     overload, "with_out", f"def with_out({', '.join(parameters)}, *, out):\n    return {body}"
                 )
     return None
+
+
+@dataclass(frozen=True)
+class TorchBackend(Backend):
+    name: str
+    #: The "module:Class" of its framework.
+    framework: str
+    requires = ("torch", "pip install torch")
+
+    def offers(self, op: Op) -> bool:
+        return OPS.get(op.name) is op and op.name not in NOT_IN_TORCH
+
+    def adapter(self, op: Op, overload: Overload, device: str | None) -> Adapter | None:
+        if (callee := _function(op, overload)) is None:
+            return None
+        variants = _variants(op, overload)
+        return FrameworkAdapter(
+            framework_at(self.framework, device), callee, Offer(callee.accepts), variants, one_pass=True
+        )

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from oracle.adapters.callables import named
 from oracle.adapters.callee import defined, signature_of
 from oracle.adapters.loading import Loaded, file_preamble, load
-from oracle.adapters.shapes import named
 from oracle.adapters.user import Implementation
 from oracle.errors import OracleError
 from oracle.spec import guard
 from oracle.spec.limits import declared_on
-from oracle.spec.observation import Adapter, Failure
+from oracle.spec.observation import Adapter, Failure, Refusal
 from oracle.spec.op import REDUCTION_CODES, Op, Overload
 
 _SUFFIX = "_kernel_impl"
@@ -41,7 +41,7 @@ class AtenKernel(Implementation):
             return None
         function: Any = defined(text, "as_aten")(_on_valid_calls(kernel.value, operator))
         function.oracle_limits = declared_on(kernel.value)
-        loaded = Loaded(function, f"as_aten({kernel.expression})", f"{kernel.preamble}\n\n{text}")
+        loaded = Loaded(function, f"as_aten({kernel.expression})", f"{kernel.preamble}\n\n{text}", kernel.state)
         return self.adapter_of(loaded, op, overload, device)
 
     def _kernel(self) -> Loaded:
@@ -84,7 +84,7 @@ def _on_valid_calls(kernel: Any, operator: Any) -> Any:
             operator(*args, **kwargs)
         except (RuntimeError, IndexError) as error:
             if "not implemented for" not in str(error):
-                raise NotImplementedError(f"ATen rejects this call: {error}") from None
+                raise Refusal(f"ATen rejects this call: {error}") from None
         return kernel(*args, **kwargs)
 
     return call

@@ -7,6 +7,7 @@ from inspect import Parameter, Signature
 from typing import Any
 
 from oracle.adapters.callee import defined, signature_of
+from oracle.adapters.frameworks import is_a
 from oracle.adapters.loading import Loaded
 
 _CONSTRUCT = """def construct(cls, names):
@@ -59,9 +60,9 @@ def _without_unread_keywords(function: Any, signature: Signature | None) -> Sign
 
 def _autograd_function(loaded: Loaded, cls: Any) -> Plain:
     """The class, or its apply(). Its forward() takes a context unless it has its own setup_context()."""
-    has_context = cls.setup_context.__module__.startswith("torch.autograd")
+    has_context = not hasattr(cls, "setup_context") or cls.setup_context.__module__.startswith("torch.autograd")
     signature = Signature(list(inspect.signature(cls.forward).parameters.values())[has_context:])
-    expression = loaded.expression + ".apply" * (loaded.value is cls)
+    expression = f"{loaded.expression}.apply" if loaded.value is cls else loaded.expression
     return Plain(Loaded(cls.apply, expression, loaded.preamble), signature, by_position=True)
 
 
@@ -81,11 +82,11 @@ def _module_class(loaded: Loaded) -> Plain:
 
 def _schema(function: Any) -> Any:
     """Of an operator under torch.ops or a scripted function, whose Python signature says nothing."""
-    if type(function).__name__ == "ScriptFunction":
+    if is_a(function, "torch.jit.ScriptFunction"):
         return function.schema
-    if type(function).__name__ == "OpOverloadPacket":
+    if is_a(function, "torch._ops.OpOverloadPacket"):
         function = getattr(function, "default", None)
-    return function._schema if type(function).__name__ == "OpOverload" else None
+    return function._schema if is_a(function, "torch._ops.OpOverload") else None
 
 
 def _parameter(argument: Any) -> Parameter:

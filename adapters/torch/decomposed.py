@@ -1,16 +1,12 @@
 """torch's functions, with each operator of the forward and backward passes replaced by its decomposition."""
 
-import textwrap
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from oracle.adapters.base import plain_source
-from oracle.adapters.torch_eager import TorchAdapter
+from oracle.adapters.torch.eager import Torch
 from oracle.spec.case import Case, Variant
-from oracle.spec.observation import Observation
-from oracle.spec.quantity import Quantity
+from oracle.spec.observation import Failure, Why
 
 
 def decomposing() -> Any:
@@ -46,14 +42,13 @@ def decomposing() -> Any:
     return Decomposing()
 
 
-class DecomposedAdapter(TorchAdapter):
+class DecomposedTorch(Torch):
     # Writing into a tensor, and vmap, take operators of their own, which a compiler rewrites before it decomposes.
-    variants = TorchAdapter.variants - {Variant.OUT, Variant.INPLACE, Variant.AMONG_OTHERS, Variant.VMAP}
+    variants = Torch.variants - {Variant.OUT, Variant.INPLACE, Variant.AMONG_OTHERS, Variant.VMAP}
+    mode = staticmethod(decomposing)
 
-    def observe(self, case: Case, quantities: Sequence[Quantity]) -> Observation:
-        with decomposing():
-            return super().observe(case, quantities)
-
-    def snippet(self, case: Case, quantity: Quantity) -> tuple[str, str]:
-        setup, body = super().snippet(case, quantity)
-        return f"{setup}\n{plain_source(decomposing)}\n", f"with decomposing():\n{textwrap.indent(body, '    ')}"
+    def declines(self, error: BaseException, case: Case) -> Failure | None:
+        # Snippets quote `decomposing`, so it cannot raise this package's own Refusal.
+        if str(error).startswith("torch has no decomposition of"):
+            return Failure(Why.REFUSED, str(error))
+        return super().declines(error, case)

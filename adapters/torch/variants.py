@@ -1,12 +1,11 @@
 """Other ways to lay out a torch tensor and to make a call. Snippets quote these, so each stands alone."""
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 
-Call: TypeAlias = Callable[..., Any]
+from oracle.adapters.framework import Call
 
 
 def strided(x: Tensor) -> Tensor:
@@ -25,7 +24,7 @@ def channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
 
 
-def offset(x: Tensor) -> Tensor:
+def with_offset(x: Tensor) -> Tensor:
     """Contiguous, but neither at the start of its storage nor aligned."""
     return torch.cat([x.new_full((3,), 7), x.flatten()])[3:].view(x.shape)
 

@@ -93,8 +93,8 @@ RANKS = {
 
 
 class PaddleBackend(BoundBackend):
-    def __init__(self, name: str, runner: str) -> None:
-        super().__init__(name, runner, IMPORTS, BINDINGS, ("paddle", "pip install paddlepaddle"))
+    def __init__(self, name: str, framework: str) -> None:
+        super().__init__(name, framework, IMPORTS, BINDINGS, ("paddle", "pip install paddlepaddle"))
 
     def adapter(self, op: Op, overload: Overload, device: str | None) -> Adapter | None:
         adapter = super().adapter(op, overload, device)

@@ -1,0 +1,1 @@
+"""JAX: under jit or op by op, and the functions of jax.nn and optax."""

@@ -1,0 +1,1 @@
+"""torch: eager, compiled and decomposed, and its own functions for the ops."""
