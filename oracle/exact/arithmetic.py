@@ -1,8 +1,8 @@
-"""The two arithmetics that run a definition, on object arrays.
+"""The arithmetics that run a definition.
 
 mpmath is the authority. FLINT's balls run the same definition some thirty times faster, and their error bounds
 say when the precision is enough, which comparing two precisions cannot: log(sigmoid(300)) is a steady 0 at both
-50 and 100 digits.
+50 and 100 digits. Float64 runs it on tensors that are too large for either.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -47,8 +47,13 @@ def each(function: Callable[..., Any], *arrays: Array) -> Array:
 
 class Arithmetic(Protocol):
     huge: Any
+    #: Whether its precision can rise until a result is settled. Its numbers are then held in object arrays.
+    exact: bool
 
     def number(self, value: float) -> Any: ...
+
+    def apply(self, function: Callable[..., Any], *arrays: Array) -> Array:
+        """One of its own functions, on each element of the `arrays`."""
 
     def pi(self) -> Any: ...
 
@@ -66,7 +71,8 @@ class Arithmetic(Protocol):
 
 
 def lift(arithmetic: Arithmetic, values: Array) -> Array:
-    lifted = each(arithmetic.number, values)
+    """The float64 `values` as numbers of the `arithmetic`."""
+    lifted = arithmetic.apply(arithmetic.number, values)
     lifted[values == np.inf] = arithmetic.huge
     lifted[values == -np.inf] = -arithmetic.huge
     return lifted
@@ -75,6 +81,8 @@ def lift(arithmetic: Arithmetic, values: Array) -> Array:
 class Balls:
     huge = flint.arb(2) ** HUGE_EXPONENT
     number: Any = flint.arb
+    exact = True
+    apply = staticmethod(each)
 
     def pi(self) -> Any:
         return flint.arb.pi()
@@ -132,6 +140,9 @@ def _context(bits: int) -> Any:
 class Mpmath:
     """Works in a context of its own, so the user's `mp.prec` neither matters nor changes."""
 
+    exact = True
+    apply = staticmethod(each)
+
     def __init__(self, bits: int) -> None:
         self.context = _context(bits)
         self.number = self.context.mpf
@@ -141,8 +152,15 @@ class Mpmath:
         return +self.context.pi
 
     def function(self, name: str) -> Callable[[Any], Any]:
-        function: Callable[[Any], Any] = {"erfc": self._erfc, "exp": self._exp}.get(name) or getattr(self.context, name)
+        own = {"erf": self._erf, "erfc": self._erfc, "exp": self._exp, "expm1": self._expm1}
+        function: Callable[[Any], Any] = own.get(name) or getattr(self.context, name)
         return function
+
+    def _erf(self, x: Any) -> Any:
+        return self.context.erf(x) if abs(x) < 1 else 1 - self._erfc(x)
+
+    def _expm1(self, x: Any) -> Any:
+        return self.context.expm1(x) if abs(x) < 1 else self._exp(x) - 1
 
     def _erfc(self, x: Any) -> Any:
         # mpmath's erfc overflows an integer conversion at vast arguments; the incomplete gamma does not.
@@ -180,3 +198,40 @@ class Mpmath:
 
     def settled(self, values: Array, floor: float) -> Array:
         return np.ones(values.shape, bool)
+
+
+class Doubles:
+    """Plain float64 arrays. It has no error bounds, so it can clear a point but never convict one."""
+
+    huge = 2.0**900
+    exact = False
+
+    def number(self, value: Any) -> Any:
+        return np.array(value, np.float64)
+
+    def apply(self, function: Callable[..., Any], *arrays: Array) -> Array:
+        return np.asarray(function(*arrays))
+
+    def pi(self) -> Any:
+        return np.pi
+
+    def function(self, name: str) -> Callable[[Any], Any]:
+        return self.special(name, ())
+
+    def special(self, name: str, orders: tuple[int, ...]) -> Callable[..., Any]:
+        found = None if any(orders) else getattr(np, name, None) or _scipy_function(name)
+        return found or (lambda *arrays: np.full(np.broadcast(*arrays).shape, np.nan))
+
+    def off_zero(self, values: Array) -> Array:
+        return values
+
+    def settled(self, values: Array, floor: float) -> Array:
+        return np.ones(values.shape, bool)
+
+
+def _scipy_function(name: str) -> Callable[..., Any] | None:
+    import scipy.special
+
+    spellings = {"loggamma": "gammaln", "psi": "polygamma", "besseli": "iv", "besselj": "jv", "besselk": "kv"}
+    known = name in ("erf", "erfc", "erfinv", "gamma", *spellings)
+    return getattr(scipy.special, spellings.get(name, name)) if known else None

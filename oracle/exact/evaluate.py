@@ -80,8 +80,8 @@ class ExactResults:
             self.results[quantity][..., index] = values
             run.unsettled |= anywhere(~run.arithmetic.settled(values, run.floor))
         self.tied[index], self.near[index], self.undefined[index] = run.tied, run.near, run.undefined
-        self.open[index] = run.open
-        self.unsettled[index] = run.unsettled & ~run.undefined
+        self.open[index] = run.open & ~run.undefined
+        self.unsettled[index] = run.unsettled & ~run.undefined & ~run.open
 
     def floats(self, quantity: Quantity) -> Array:
         """(points, *core), with NaN where there is no answer."""

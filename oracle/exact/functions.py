@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from oracle.exact.number import Operand, Real, real, select
+from oracle.exact.marks import INFINITE
+from oracle.exact.number import Operand, Real, linear, real, select
 from oracle.exact.state import anywhere, current
 
 
@@ -13,7 +14,10 @@ def pi() -> Real:
 
 
 def exp(x: Operand) -> Real:
-    return real(x).map("exp", lambda g, out: g * out)
+    at = real(x)
+    if at.marks is not None and (masked := at.has(INFINITE) & (at.value < 0)).any():
+        return select(masked, 0 * at, exp(select(masked, 0, at)))
+    return at.map("exp", lambda g, out: g * out)
 
 
 def log(x: Operand) -> Real:
@@ -26,7 +30,8 @@ def erfc(x: Operand) -> Real:
 
 
 def erf(x: Operand) -> Real:
-    return 1 - erfc(x)
+    at = real(x)
+    return at.map("erf", lambda g, _: g * exp(-(at**2)) * (2 / sqrt(pi())))
 
 
 def sqrt(x: Operand) -> Real:
@@ -36,13 +41,15 @@ def sqrt(x: Operand) -> Real:
 def log1p(x: Operand) -> Real:
     """Keeps the relative accuracy of a tiny result, which a negative power of it would need."""
     at = real(x)
-    plain, positive = log(1 + at), np.asarray(at.value > 0)
-    exact = select(positive, at, 0).map("log1p", lambda g, _: g / (1 + at))
-    return select(positive, exact, plain)
+    inside = np.asarray(at.value > -0.5) & ~at.has(INFINITE)
+    if inside.all():
+        return at.map("log1p", lambda g, _: g / (1 + at))
+    return select(inside, log1p(select(inside, at, 0)), log(1 + at))
 
 
 def expm1(x: Operand) -> Real:
-    return exp(x) - 1
+    at = real(x)
+    return at.map("expm1", lambda g, _: g * exp(at))
 
 
 def sinh(x: Operand) -> Real:
@@ -110,4 +117,7 @@ def stored(x: Real) -> Real:
 
 def frozen(x: Operand) -> Real:
     """The same number, as a constant that no derivative passes through."""
-    return Real(real(x).value)
+    at = real(x)
+    constant = linear(lambda value: value, [(at, lambda g, _: real(0))])
+    constant.sources = 0
+    return constant

@@ -12,7 +12,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from oracle.exact import marks as marking
 from oracle.exact.arithmetic import lift
+from oracle.exact.marks import INDETERMINATE, INFINITE, OPPOSED, OUTSIDE, marked
 from oracle.exact.state import Fork, anywhere, current
 from oracle.spec.dtypes import Array
 
@@ -34,6 +36,7 @@ class Real:
         rounds: bool = False,
         linear: Callable[..., Array] | None = None,
         sources: int = 0,
+        marks: Array | None = None,
     ) -> None:
         self.value = value
         self.links = links
@@ -45,9 +48,30 @@ class Real:
         #: A bit for each differentiable input that it depends on.
         self.sources = sources
         self.inexact = rounds
+        singular = marks is not None
         for operand, _ in links:
             self.sources |= operand.sources
             self.inexact |= operand.inexact
+            singular |= operand.marks is not None
+        #: Which elements are infinite or undefined. None if all are ordinary numbers.
+        self.marks: Array | None = self._with_inherited(marks) if singular and current.get().marking else None
+
+    def _with_inherited(self, own: Array | None) -> Array | None:
+        inherited = [operand.marks for operand, _ in self.links]
+        if self.linear:
+            inherited = [marking.moved(self.linear, [operand.value for operand, _ in self.links], inherited)]
+        return marking.fitted(marking.union([own, *inherited]), self.value)
+
+    def has(self, mark: int) -> Array:
+        """Which elements have the `mark`."""
+        return np.zeros(1, bool) if self.marks is None else np.asarray(self.marks & mark > 0)
+
+    def _opposed(self, other: "Real", sign: int) -> Array | None:
+        """The marks of self + sign * other where both are infinite."""
+        if self.marks is None or other.marks is None:
+            return None
+        apart = np.sign(self.value.astype(float)) * np.sign(other.value.astype(float)) == -sign
+        return marked((self.has(INFINITE) & other.has(INFINITE) & apart, OPPOSED))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -55,25 +79,32 @@ class Real:
 
     def __add__(self, other: Operand) -> "Real":
         other = real(other)
-        return Real(self.value + other.value, ((self, _same), (other, _same)), rounds=True)
+        links = ((self, _same), (other, _same))
+        return Real(self.value + other.value, links, rounds=True, marks=self._opposed(other, 1))
 
     def __sub__(self, other: Operand) -> "Real":
         other = real(other)
-        return Real(self.value - other.value, ((self, _same), (other, _negated)), rounds=True)
+        links = ((self, _same), (other, _negated))
+        return Real(self.value - other.value, links, rounds=True, marks=self._opposed(other, -1))
 
     def __mul__(self, other: Operand) -> "Real":
         by = real(other)
         links = ((self, lambda g, _: g * by), (by, lambda g, _: g * self))
-        return Real(self.value * by.value, links, rounds=True)
+        product = Real(self.value * by.value, links, rounds=True)
+        if product.marks is not None and product.has(OPPOSED).any():
+            vanishes = (self._zeros & ~self.has(OPPOSED)) | (by._zeros & ~by.has(OPPOSED))
+            product.marks = np.where(vanishes, product.marks & ~OPPOSED, product.marks)
+        return product
 
     def __truediv__(self, other: Operand) -> "Real":
         by = real(other)
         links = ((self, lambda g, _: g / by), (by, lambda g, out: -(g * out) / by))
-        divisor = by.value
-        if (pole := by.zeros()).any():
-            arithmetic = current.get().arithmetic
-            divisor = np.where(pole, np.array([1 / arithmetic.huge]), divisor)
-        return Real(self.value / divisor, links, rounds=True)
+        divisor, marks = by.value, None
+        if (pole := by.zeros()).any() or by.marks is not None:
+            divisor = np.where(pole, np.array([1 / current.get().arithmetic.huge]), divisor)
+            indeterminate = (pole & self._zeros) | (self.has(INFINITE) & by.has(INFINITE))
+            marks = marked((pole, INFINITE), (indeterminate, INDETERMINATE))
+        return Real(self.value / divisor, links, rounds=True, marks=marks)
 
     def __pow__(self, other: Operand) -> "Real":
         if isinstance(other, int) and other >= 0:
@@ -89,14 +120,14 @@ class Real:
             base = np.where(lost, run.arithmetic.off_zero(self.value), self.value)
             self = Real(base, ((self, _same),))
         outside = negative & ~whole
-        run.undefined |= anywhere(outside)
         infinite = self.zeros() & (power.value < 0)
         value = np.where(outside | infinite, real(1).value, self.value) ** power.value
         links = (
             (self, lambda g, _: g * power * self ** (power - 1)),
             (power, lambda g, out: g * out * self.log()),
         )
-        return Real(np.where(infinite, real(np.inf).value, value), links, rounds=True)
+        marks = marked((outside, OUTSIDE), (infinite, INFINITE))
+        return Real(np.where(infinite, real(np.inf).value, value), links, rounds=True, marks=marks)
 
     def __neg__(self) -> "Real":
         return Real(-self.value, ((self, _negated),))
@@ -121,16 +152,15 @@ class Real:
 
     def map(self, name: str, pull: Pull) -> "Real":
         """An elementary function that is smooth everywhere."""
-        function = np.frompyfunc(current.get().arithmetic.function(name), 1, 1)
-        return Real(function(self.value), ((self, pull),), rounds=True)
+        arithmetic = current.get().arithmetic
+        return Real(arithmetic.apply(arithmetic.function(name), self.value), ((self, pull),), rounds=True)
 
     def log(self) -> "Real":
-        run = current.get()
         outside, pole = np.asarray(self.value < 0), self.zeros()
-        run.undefined |= anywhere(outside)
         inside = Real(np.where(outside | pole, real(1).value, self.value)).map("log", _same).value
-        value = np.where(pole, real(-np.inf).value, inside)
-        return Real(value, ((self, lambda g, _: g / self),), rounds=True)
+        value = np.where(pole, real(-np.inf).value, np.where(self.has(INFINITE), real(np.inf).value, inside))
+        marks = marked((outside, OUTSIDE), (pole, INFINITE))
+        return Real(value, ((self, lambda g, _: g / self),), rounds=True, marks=marks)
 
     def zeros(self) -> Array:
         """Where it is exactly 0, for the steps that are singular there."""
@@ -143,6 +173,13 @@ class Real:
         return np.asarray(self.value == real(0).value)
 
     def sign(self, other: Operand) -> Array:
+        """As `compare`, for a decision about the whole point, which is undefined if either number is."""
+        other = real(other)
+        current.get().depends_on(self.marks)
+        current.get().depends_on(other.marks)
+        return self.compare(other)
+
+    def compare(self, other: Operand) -> Array:
         """The sign of self - other, noting exact ties and those that rounding could make."""
         other, run = real(other), current.get()
         margin = self.value - other.value
@@ -150,9 +187,10 @@ class Real:
         sign: Array = np.asarray(margin > zero).astype(int) - (margin < zero)
         if (tied := sign == 0).any():
             run.unsettled |= anywhere(tied & ~run.arithmetic.settled(margin, run.floor))
-        if not (self.sources or other.sources):
-            return sign
-        run.tied |= anywhere(tied)
+        if self.sources or other.sources:
+            run.tied |= anywhere(tied)
+        if not run.arithmetic.exact:
+            return run.forced(tied, sign) if self.sources or other.sources else sign
         if self.inexact or other.inexact:
             gap, error_bound = np.abs(margin.astype(float)), 2 * (self.error_bound + other.error_bound)
             near = (gap < error_bound) & np.isfinite(error_bound) | (gap > 0) & (gap < run.dtype.tiny)
@@ -207,14 +245,14 @@ class Real:
 
     def __getitem__(self, key: Any) -> "Real":
         shape = self.shape
-        return _linear(lambda value: value[key], [(self, lambda g, _: _scatter(g, key, shape))])
+        return linear(lambda value: value[key], [(self, lambda g, _: _scatter(g, key, shape))])
 
     def sum(self, axis: int | None = None) -> "Real":
         """Over one core axis, or all of them."""
         axes = range(len(self.shape)) if axis is None else [axis % len(self.shape)]
         key = tuple(None if index in axes else slice(None) for index in range(len(self.shape)))
         links = [(self, lambda g, _: g[key])]
-        return _linear(lambda value: value.sum(tuple(axes)), links, rounds=True) if axes else self
+        return linear(lambda value: value.sum(tuple(axes)), links, rounds=True) if axes else self
 
     def fitted(self, shape: tuple[int, ...]) -> "Real":
         """Summed over the axes that broadcasting added to `shape`, and spread over those that it lacks."""
@@ -226,7 +264,7 @@ class Real:
         for axis in range(-len(fit.shape), 0):
             if shape[axis] == 1 != fit.shape[axis]:
                 fit = fit.sum(axis)[(slice(None),) * (len(fit.shape) + axis) + (None,)]
-        return _linear(lambda value: np.broadcast_to(value, shape + value.shape[-1:]), [(fit, _same)])
+        return linear(lambda value: np.broadcast_to(value, shape + value.shape[-1:]), [(fit, _same)])
 
 
 def real(value: Operand) -> Real:
@@ -234,14 +272,14 @@ def real(value: Operand) -> Real:
         return value
     arithmetic = current.get().arithmetic
     if value in (np.inf, -np.inf):
-        return Real(lift(arithmetic, np.array([value])))
+        return Real(lift(arithmetic, np.array([value])), marks=np.array([INFINITE], np.int8))
     return Real(np.array([arithmetic.number(value)]))
 
 
 def select(mask: Array, chosen: Operand, otherwise: Operand) -> Real:
     chosen, otherwise = real(chosen), real(otherwise)
     links = ((chosen, lambda g, _: select(mask, g, 0)), (otherwise, lambda g, _: select(mask, 0, g)))
-    return Real(np.where(mask, chosen.value, otherwise.value), links)
+    return linear(lambda a, b: np.where(mask, a, b), links)
 
 
 def stack(items: Iterable[Operand]) -> Real:
@@ -251,11 +289,19 @@ def stack(items: Iterable[Operand]) -> Real:
         return lambda g, _: g[index]
 
     links = [(real(item), pull(index)) for index, item in enumerate(items)]
-    return _linear(lambda *values: np.stack(np.broadcast_arrays(*values)), links)
+    return linear(lambda *values: np.stack(np.broadcast_arrays(*values)), links)
 
 
 def gradient(output: Real, inputs: Sequence[Real], cotangent: Operand = 1) -> list[Real]:
     """The derivative of sum(cotangent * output) by each input. It can be differentiated again."""
+    run = current.get()
+    run.depends_on(output.marks)
+    # A zero cotangent meets the poles of the branches that are not selected, which leaves nothing undefined.
+    with run.unmarked():
+        return _pull_back(output, inputs, cotangent)
+
+
+def _pull_back(output: Real, inputs: Sequence[Real], cotangent: Operand) -> list[Real]:
     wanted = 0
     for each in inputs:
         wanted |= each.sources
@@ -282,7 +328,8 @@ def _negated(cotangent: Real, _: Real) -> Real:
     return -cotangent
 
 
-def _linear(step: Callable[..., Array], links: Sequence[tuple[Real, Pull]], rounds: bool = False) -> Real:
+def linear(step: Callable[..., Array], links: Sequence[tuple[Real, Pull]], rounds: bool = False) -> Real:
+    """The result of a `step` that only moves elements of the linked operands or, if it `rounds`, adds them."""
     return Real(step(*(operand.value for operand, _ in links)), links, rounds=rounds, linear=step)
 
 
@@ -295,7 +342,7 @@ def _scatter(part: Real, key: Any, shape: tuple[int, ...]) -> Real:
             whole[key] = value
         return whole
 
-    return _linear(step, [(part, lambda g, _: g[key])])
+    return linear(step, [(part, lambda g, _: g[key])])
 
 
 def _decide(mask: Array) -> bool:

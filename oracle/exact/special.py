@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from oracle.exact.arithmetic import each
 from oracle.exact.functions import exp, pi, sqrt
+from oracle.exact.marks import INFINITE, OUTSIDE, marked
 from oracle.exact.number import Operand, Pull, Real, real
-from oracle.exact.state import anywhere, current
+from oracle.exact.state import current
 
 #: The derivative by the last argument.
 _SLOPES: dict[str, Callable[..., Real]] = {
@@ -52,11 +52,15 @@ def special(name: str, *arguments: Operand, orders: tuple[int, ...] = ()) -> Rea
         higher = tuple(order + (place == index) for place, order in enumerate(orders))
         return lambda g, _: g * special(name, *operands, orders=higher)
 
-    run = current.get()
-    value = each(run.arithmetic.special(name, orders), *(operand.value for operand in operands))
+    arithmetic, conditions = current.get().arithmetic, []
     for side, (end, limit) in zip((-1, 1), _ENDS.get(name, ()), strict=False):
         if abs(end) < _INF:
             beyond = side * (operands[-1] - end)
-            run.undefined |= anywhere(beyond.value > 0)
-            value = value if limit is None else np.where(beyond.zeros(), real(limit).value, value)
-    return Real(value, [(operand, pull(index)) for index, operand in enumerate(operands)], rounds=True)
+            conditions.append((np.asarray(beyond.value > 0), OUTSIDE, 0.0))
+            if limit is not None:
+                conditions.append((beyond.zeros(), INFINITE, limit))
+    value = arithmetic.apply(arithmetic.special(name, orders), *(operand.value for operand in operands))
+    for mask, _, stand_in in conditions:
+        value = np.where(mask, real(stand_in).value, value)
+    links = [(operand, pull(index)) for index, operand in enumerate(operands)]
+    return Real(value, links, rounds=True, marks=marked(*((mask, mark) for mask, mark, _ in conditions)))

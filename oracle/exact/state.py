@@ -1,10 +1,13 @@
 """The state of one pass of a definition over many points at once."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 
 import numpy as np
 
 from oracle.exact.arithmetic import Arithmetic
+from oracle.exact.marks import INDETERMINATE, OPPOSED, OUTSIDE
 from oracle.spec.dtypes import Array, DType
 
 
@@ -35,6 +38,23 @@ class PassState:
         self.undefined = np.zeros(count, bool)
         #: More precision is needed.
         self.unsettled = np.zeros(count, bool)
+        #: Whether new numbers get marks.
+        self.marking = True
+
+    def depends_on(self, marks: Array | None) -> None:
+        """Note that the results depend on a number with these `marks`."""
+        if marks is not None:
+            self.undefined |= anywhere(marks & OUTSIDE > 0)
+            self.open |= anywhere(marks & (OPPOSED | INDETERMINATE) > 0)
+
+    @contextmanager
+    def unmarked(self) -> Iterator[None]:
+        """Numbers that are made inside get no marks."""
+        before, self.marking = self.marking, False
+        try:
+            yield
+        finally:
+            self.marking = before
 
     def forced(self, near: Array, sign: Array) -> Array:
         """The signs of a comparison, where those that are `near` may go either way."""
