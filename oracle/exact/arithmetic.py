@@ -23,7 +23,10 @@ _MOST_ESTIMATED_BITS = 1280
 
 
 def _polygamma(order: Any, x: Any) -> Any:
-    return x.digamma() if order == 0 else (-1) ** (order + 1) * order.fac() * (order + 1).zeta(x)
+    if order == 0:
+        return x.digamma()
+    # The real zeta function takes no negative shift.
+    return (-1) ** (order + 1) * order.fac() * (order + 1).zeta(x) if x > 0 else flint.acb(x).polygamma(order).real
 
 
 #: The special functions that FLINT has too, by mpmath's names.

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from oracle.exact.marks import INFINITE
+from oracle.exact.marks import INFINITE, UNDEFINED
 from oracle.exact.number import Operand, Real, linear, real, select
 from oracle.exact.state import anywhere, current
 
@@ -15,8 +15,8 @@ def pi() -> Real:
 
 def exp(x: Operand) -> Real:
     at = real(x)
-    if at.marks is not None and (masked := at.has(INFINITE) & (at.value < 0)).any():
-        return select(masked, 0 * at, exp(select(masked, 0, at)))
+    if at.marks is not None and (masked := at.has(INFINITE) & ~at.has(UNDEFINED) & (at.value < 0)).any():
+        return select(masked, 0, exp(select(masked, 0, at)))
     return at.map("exp", lambda g, out: g * out)
 
 

@@ -189,9 +189,7 @@ class Real:
             run.unsettled |= anywhere(tied & ~run.arithmetic.settled(margin, run.floor))
         if self.sources or other.sources:
             run.tied |= anywhere(tied)
-        if not run.arithmetic.exact:
-            return run.forced(tied, sign) if self.sources or other.sources else sign
-        if self.inexact or other.inexact:
+        if run.arithmetic.exact and (self.inexact or other.inexact):
             gap, error_bound = np.abs(margin.astype(float)), 2 * (self.error_bound + other.error_bound)
             near = (gap < error_bound) & np.isfinite(error_bound) | (gap > 0) & (gap < run.dtype.tiny)
             return run.forced(near, sign)

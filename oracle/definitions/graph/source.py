@@ -1,0 +1,74 @@
+"""Where in a user's code a step was taken."""
+
+import itertools
+import linecache
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+#: The packages whose own code is never the place to name.
+_FRAMEWORKS = ("oracle", "torch", "jax", "jaxlib", "numpy")
+
+
+@dataclass(frozen=True)
+class Source:
+    """One instruction of a function."""
+
+    code: CodeType
+    offset: int
+
+    @property
+    def span(self) -> tuple[int, int, int, int]:
+        """The first and last line of its expression, and the columns at which that starts and ends."""
+        first, last, start, end = next(itertools.islice(self.code.co_positions(), self.offset // 2, None))
+        line = first or self.code.co_firstlineno
+        return line, last or line, start or 0, end or 0
+
+    @property
+    def place(self) -> str:
+        """FILE:LINE, from the current folder or else from where the file is imported."""
+        path = Path(self.code.co_filename)
+        roots = (root for root in (Path.cwd(), *map(Path, filter(None, sys.path))) if path.is_relative_to(root))
+        shortest = min((path.relative_to(root) for root in roots), key=lambda each: len(each.parts), default=path)
+        nearby = path.is_relative_to(Path.cwd()) and "site-packages" not in path.parts
+        return f"{(path.relative_to(Path.cwd()) if nearby else shortest).as_posix()}:{self.span[0]}"
+
+    def __str__(self) -> str:
+        linecache.checkcache(self.code.co_filename)
+        text = linecache.getline(self.code.co_filename, self.span[0]).strip()
+        return f"{self.place}: {text}" if text else self.place
+
+
+def is_library(filename: str) -> bool:
+    """Whether the file belongs to a framework or to this package."""
+    modules = (sys.modules.get(name) for name in _FRAMEWORKS)
+    folders = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in modules if module)
+    generated = filename.startswith(("<frozen", "<oracle")) or os.path.basename(filename) == "contextlib.py"
+    return generated or filename.startswith(folders)
+
+
+def enter(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call the `function` that is being recorded. No frame outside this one is named as a source."""
+    return function(*arguments)
+
+
+def innermost(frames: Iterable[tuple[CodeType, int]]) -> Source | None:
+    """The first of the `frames`, from the inside out, that is the user's own code."""
+    for code, offset in frames:
+        if code is enter.__code__:
+            break
+        if not is_library(code.co_filename):
+            return Source(code, offset)
+    return None
+
+
+def stack() -> Iterator[tuple[CodeType, int]]:
+    """The calls that are under way, from the inside out."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame.f_code, frame.f_lasti
+        frame = frame.f_back
