@@ -1,6 +1,7 @@
 """`oracle.compare`, `oracle.eval`, `oracle.list_ops` and `oracle.show`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +70,7 @@ def compare(
     if inputs is not None:
         if request.all:
             raise OracleError("a batch is the input of one op; name it in place of --all")
-        return compare_batch(request, inputs, keys or {}, isolation, scheduler)
+        return compare_batch(replace(request, generated=False), inputs, keys or {}, isolation, scheduler)
     if keys:
         raise OracleError("--key names the tensors of a file; give the file with --inputs")
     return report_of(run_jobs(run_job, request.jobs(), isolation, scheduler), **request.recorded())

@@ -11,7 +11,8 @@ from oracle.cases.scope import Scope
 from oracle.checks.sample import Sample, converter, require_x64, sample_of
 from oracle.errors import OracleError, unknown
 from oracle.lazy import x64_is_on
-from oracle.run.request import Names, check_pins, listed, resolve_op
+from oracle.run.pins import check_pins
+from oracle.run.request import Names, listed, resolve_op
 from oracle.spec.dtypes import STANDARD, DType
 from oracle.spec.op import Op, Overload, Scalar
 

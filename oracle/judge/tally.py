@@ -1,6 +1,6 @@
 """Tally outcomes into one result per quantity, with one finding per cause."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -89,8 +89,8 @@ class _Account:
 
 
 class Tally:
-    def __init__(self, like: str = "") -> None:
-        self._like = like
+    def __init__(self, like: str = "", observer: Callable[[Graded], None] | None = None) -> None:
+        self._like, self._observer = like, observer
         self._accounts: dict[str, _Account] = {}
         self._witnesses: list[tuple[Symptom, Case]] = []
         self._counted: tuple[Case, tuple[Array, Array]] | None = None
@@ -110,6 +110,8 @@ class Tally:
             groups[-1].add(positions, np.zeros(len(positions)))
 
     def record(self, grader: Grader, outcome: Graded) -> None:
+        if self._observer:
+            self._observer(outcome)
         account = self.account(outcome.quantity.name)
         dismissed = [
             rows for symptom, rows in outcome.symptoms() if not self._file(grader, account, outcome, symptom, rows)

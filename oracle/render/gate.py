@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from oracle.checks.gate.changes import Change
+from oracle.checks.gate.changes import Change, ChangeKind
 from oracle.checks.gate.report import GateReport
 from oracle.checks.gate.runs import runs_of
 from oracle.render.console import plain
@@ -63,7 +63,10 @@ def closing(outcome: GateReport) -> tuple[str, str]:
     if outcome.problem:
         return "NOT CHECKED", outcome.problem
     tidy = " `gate --update` takes in the changes above." * bool(outcome.changes)
-    return "PASSED", f"Nothing is new or worse in {checked}, with {accepted}.{tidy}"
+    what = (
+        "Nothing fails" if any(x.kind is ChangeKind.TOLERATED for x in outcome.changes) else "Nothing is new or worse"
+    )
+    return "PASSED", f"{what} in {checked}, with {accepted}.{tidy}"
 
 
 def details(changes: Iterable[Change]) -> str:

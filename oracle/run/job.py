@@ -1,7 +1,7 @@
 """Joins ops and cases to adapters: runs one job."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from oracle.adapters.user import Implementation
 from oracle.cases.scope import Scope
 from oracle.errors import OracleError, unknown
 from oracle.expect.verdict import Verdict
+from oracle.judge.graded import Graded
 from oracle.judge.grader import Grader
 from oracle.judge.judge import Judge
 from oracle.judge.tally import Tally
@@ -89,9 +90,10 @@ def _like(job: Job, op: Op, overload: Overload) -> Adapter | None:
 
 @rare_collections()
 @np.errstate(all="ignore")
-def run_job(job: Job) -> Done:
+def run_job(job: Job, observer: Callable[[Graded], None] | None = None) -> Done:
+    """Judge the `job`. The `observer`, if there is one, is shown each result that is tallied."""
     op = resolve_op(job.op)
-    tally, landmark_results = Tally(job.like or ""), list[LandmarkResult]()
+    tally, landmark_results = Tally(job.like or "", observer), list[LandmarkResult]()
     template = Result(op.name, job.backend_name, job.dtype, "", Verdict.UNCOVERED)
     started = False
     for overload in op.overloads:

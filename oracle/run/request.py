@@ -6,8 +6,6 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from oracle.adapters.backend import Backend
 from oracle.adapters.loading import anchored
 from oracle.adapters.registry import DEFAULT, find_backend
@@ -16,8 +14,7 @@ from oracle.definitions.formula import load_op
 from oracle.errors import OracleError, unknown
 from oracle.ops import OPS, find
 from oracle.run.impl_dir import kernels_in
-from oracle.spec.constraints import option_violations
-from oracle.spec.domains import Interval
+from oracle.run.pins import check_generated, check_pins
 from oracle.spec.dtypes import STANDARD, DType
 from oracle.spec.limits import Limits
 from oracle.spec.op import Op, Scalar
@@ -134,33 +131,6 @@ def checked_device(device: str | None) -> str | None:
     return device and device.lower()
 
 
-def check_pins(ops: Sequence[Op], pins: Mapping[str, Scalar], *, own_parameters: bool = False) -> None:
-    """Refuse `pins` that the `ops` do not allow.
-
-    With `own_parameters`, a name that no op has may be a parameter of the user's function.
-    """
-    names = dict.fromkeys(each.name for op in ops for overload in op.overloads for each in overload.parameters)
-    for name, value in pins.items():
-        if name not in names and not own_parameters:
-            raise unknown("option", name, names)
-        for overload in (overload for op in ops for overload in op.overloads):
-            if name in overload.tensors and not isinstance(value, int | float):
-                raise OracleError(f"{name} is a tensor; pin it to one number, as in {name}=1")
-            domain = overload.tensors[name].domain if name in overload.tensors else None
-            if isinstance(domain, Interval) and not domain.contains(np.asarray(value)):
-                raise OracleError(f"{name} must be in {domain}, not {value}")
-    for op in ops:
-        settings = [
-            {name: pins.get(name, value) for name, value in overload.defaults.items()} for overload in op.overloads
-        ]
-        broken = [
-            list(option_violations(overload, each)) for overload, each in zip(op.overloads, settings, strict=True)
-        ]
-        # An option that chooses an overload suits only that one.
-        if all(broken):
-            raise OracleError("; or else ".join(dict.fromkeys(each[0].message for each in broken)))
-
-
 @dataclass(frozen=True)
 class Request:
     """What to check, and how. `oracle.compare` documents the fields; every other check takes some of them."""
@@ -184,11 +154,13 @@ class Request:
     huge: bool = False
     #: Where relative paths start. The default is the current folder.
     root: Path | None = None
+    #: False if the cases are the user's own batch.
+    generated: bool = True
 
     @classmethod
     def of(cls, op: Names, impl: Impl, settings: Mapping[str, Any], without: Collection[str] = ()) -> "Request":
         """The request for a public function's keyword `settings`. It has no use for those named in `without`."""
-        known = [each.name for each in fields(cls) if each.name not in ("op", "impl", "root", *without)]
+        known = [each.name for each in fields(cls) if each.name not in ("op", "impl", "root", "generated", *without)]
         for name in settings:
             if name not in known:
                 raise unknown("setting", name, known)
@@ -244,6 +216,9 @@ class Request:
                 raise OracleError(f"no library has your op {each.name}; name your function with --impl")
         dtypes, settings = chosen_dtypes(self.dtype), self._job_settings()
         check_pins(list(named), pins, own_parameters=any(isinstance(each, Implementation) for each in backends))
+        for each in named:
+            if self.generated and OPS.get(each.name) is each:
+                check_generated(each, pins)
         lead = DType.FLOAT32 if DType.FLOAT32 in dtypes else dtypes[0]
         return [
             Job(op, backend, dtype, lead=dtype is lead, pins=pins, **settings)

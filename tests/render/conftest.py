@@ -2,9 +2,10 @@ import os
 import shutil
 
 import pytest
+from playwright.sync_api import sync_playwright
 
 import oracle
-from tests.render.browser import Browser
+from tests.render.browser import Page
 from tests.render.subjects import abs_overload
 
 
@@ -20,25 +21,24 @@ def swept():
 
 
 @pytest.fixture(scope="module")
-def browser(tmp_path_factory):
+def browser():
     if (program := shutil.which("chromium") or shutil.which("chromium-browser")) is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH; install it to test the page")
-    started = Browser(program, tmp_path_factory.mktemp("chromium"))
-    yield started
-    started.close()
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
 
 
 @pytest.fixture
 def show(browser, tmp_path):
-    """Opens a page. None may log an error, or ask for anything but itself."""
-    path = tmp_path / "page.html"
+    """Opens a page. None may log anything, or ask for anything but itself."""
+    path, pages = tmp_path / "page.html", []
 
-    def open_page(text, **size):
+    def open_page(text, width=1280):
         path.write_text(text, "utf-8")
-        browser.open(path, **size)
-        return browser
+        pages.append(Page(browser, path, width))
+        return pages[-1]
 
     yield open_page
-    browser.run("0")
-    assert [each["request"]["url"] for each in browser.seen("Network.requestWillBeSent")] == [path.as_uri()]
-    assert browser.seen("Runtime.exceptionThrown") == browser.seen("Log.entryAdded") == []
+    for page in pages:
+        page.tab.context.close()
+        assert (page.requests, page.complaints) == ([path.as_uri()], [])

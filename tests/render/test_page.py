@@ -11,7 +11,7 @@ WRONG_MARKS = ".panels .mark.wrong title"
 
 
 def texts(page, selector):
-    return page.run(f"[...document.querySelectorAll('{selector}')].map(each => each.textContent)")
+    return page.tab.locator(selector).all_text_contents()
 
 
 @pytest.fixture(scope="module")
@@ -81,8 +81,7 @@ def test_the_verdict_filter_keeps_only_ops_and_findings_that_have_it(show, sever
 
 def test_an_op_is_found_by_name_and_drawn_when_its_link_is_followed(show, several):
     page = show(several.to_html())
-    page.run("const box = document.querySelector('[name=op]'); box.value = 'SHRINK'")
-    page.run("box.dispatchEvent(new Event('input', {bubbles: true}))")
+    page.tab.fill("[name=op]", "SHRINK")
     assert page.visible("#overview a") == ["hardshrink"]
     assert texts(page, ".caption") == []
     page.click("#overview tr:not([hidden]) a")
@@ -91,9 +90,9 @@ def test_an_op_is_found_by_name_and_drawn_when_its_link_is_followed(show, severa
 
 def test_the_copied_snippet_reproduces_the_fault(show, kinked, run_snippet):
     page = show(kinked.to_html())
-    page.send("Browser.grantPermissions", permissions=["clipboardReadWrite", "clipboardSanitizedWrite"])
     page.click(".finding summary")
     page.click(".finding button")
+    page.tab.get_by_text("Copied", exact=True).wait_for()
     assert page.visible(".finding button") == ["Copied"]
     assert run_snippet(page.run("navigator.clipboard.readText()")) == {"observed": [1.0], "exact": [0.5]}
 

@@ -1,93 +1,67 @@
-"""The baseline file. It is JSON because a cut-off JSON file is never valid, as a cut-off TOML file can be."""
+"""The baseline file. It is JSON because a JSON file that was cut off is never valid, as a TOML file can be."""
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from oracle.checks.gate.documents import Fields, read_json
-from oracle.checks.gate.runs import Entry, Key, Record
-from oracle.expect.verdict import Verdict
+import msgspec
+
+from oracle.checks.gate.documents import converted, read_json
+from oracle.checks.gate.records import Entry, Record, Region
+from oracle.checks.gate.runs import Key
+from oracle.errors import OracleError
 from oracle.spec.literals import strict
 
-SCHEMA = 1
+SCHEMA = 2
 #: The record of torch and jax on the core losses.
 SHIPPED = Path(__file__).with_name("core.json")
 _REMEDY = "restore it from version control, or delete it and run `gate --update`"
+#: The tables under these keys, and the regions in `errors`, take one line each.
+_ONE_LINE = ("settings", "call")
+
+
+class _Document(msgspec.Struct, forbid_unknown_fields=True):
+    schema: int
+    versions: dict[str, str]
+    runs: list[Record]
 
 
 @dataclass(frozen=True)
 class Baseline:
+    """What is accepted of each run."""
+
     records: Mapping[Key, Record] = field(default_factory=dict)
     #: Of the packages that it was written with.
     versions: Mapping[str, str] = field(default_factory=dict)
 
     def to_json(self) -> str:
-        runs = [{**key._asdict(), **_written(self.records[key])} for key in sorted(self.records)]
+        """The file's text: sorted, with one fact a line."""
+        runs = [msgspec.to_builtins(self.records[key]) for key in sorted(self.records)]
+        for entry in (entry for run in runs for entry in run.get("findings", ())):
+            # An empty reason is written too, to show where one belongs.
+            entry.setdefault("reason", "")
         return _laid_out(strict({"schema": SCHEMA, "versions": dict(self.versions), "runs": runs})) + "\n"
 
 
-def _written(record: Record) -> dict[str, Any]:
-    return {
-        "verdicts": dict(sorted(record.verdicts.items())),
-        "unchecked": {what: sorted(quantities) for what, quantities in sorted(record.unchecked.items())},
-        "conventions": dict(sorted(record.conventions.items())),
-        "findings": [asdict(entry) for entry in record.findings],
-    }
-
-
-def _laid_out(value: Any, indent: str = "") -> str:
-    """One fact a line: tables are opened up, and lists of plain values are not."""
+def _laid_out(value: Any, indent: str = "", key: str = "") -> str:
     inner = indent + "  "
-    if isinstance(value, dict) and value:
-        lines = [f"{inner}{_laid_out(key)}: {_laid_out(item, inner)}" for key, item in value.items()]
+    if isinstance(value, dict) and key not in _ONE_LINE and not value.keys() <= set(Region.__struct_fields__):
+        lines = [f"{inner}{_laid_out(name)}: {_laid_out(item, inner, name)}" for name, item in value.items()]
         return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
     if isinstance(value, list) and value and isinstance(value[0], dict):
         return "[\n" + ",\n".join(inner + _laid_out(item, inner) for item in value) + f"\n{indent}]"
-    return json.dumps(value, ensure_ascii=False, allow_nan=False).encode(errors="backslashreplace").decode()
+    return json.dumps(value, ensure_ascii=False, allow_nan=False)
 
 
 def read_baseline(path: Path) -> Baseline:
-    document = read_json(path, SCHEMA, _REMEDY)
-    document.allow(("schema", "versions", "runs"))
+    """The baseline at `path`, of any schema up to `SCHEMA`."""
+    keys = [name for kind in (_Document, Record, Entry, Region) for name in kind.__struct_fields__]
+    document = converted(read_json(path, SCHEMA, _REMEDY), _Document, f"{path} is damaged", _REMEDY, keys=keys)
     records = {}
-    for number, table in enumerate(document.get("runs", list), 1):
-        run = document.within(table, f"run {number}")
-        run.allow([*Key._fields, *(each.name for each in fields(Record))])
-        key = Key(*(run.get(name, str) for name in Key._fields))
-        if key in records:
-            raise document.error(f"{key} is listed twice")
-        records[key] = _record(run)
-    versions = document.within(document.get("versions", dict), "versions")
-    return Baseline(records, {package: versions.get(package, str) for package in versions.table})
-
-
-def _record(run: Fields) -> Record:
-    verdicts, conventions, unchecked = (
-        run.within(run.get(name, dict), name) for name in ("verdicts", "conventions", "unchecked")
-    )
-    return Record(
-        {quantity: verdicts.choice(quantity, Verdict) for quantity in verdicts.table},
-        tuple(_entry(run.within(table, f"finding {at}")) for at, table in enumerate(run.get("findings", list), 1)),
-        {point: conventions.number(point) for point in conventions.table},
-        {what: unchecked.texts(what) for what in unchecked.table},
-    )
-
-
-def _entry(entry: Fields) -> Entry:
-    entry.allow(each.name for each in fields(Entry))
-    # A NaN would compare as false with everything, and so accept any error.
-    if not (excess := entry.number("excess")) >= 0:
-        raise entry.error(f"excess cannot be {excess}")
-    return Entry(
-        entry.get("quantity", str),
-        entry.choice("verdict", Verdict),
-        entry.get("sign", str),
-        entry.texts("needs"),
-        entry.ranges("ranges"),
-        entry.get("points", int),
-        excess,
-        entry.get("witness", str, ""),
-        entry.get("reason", str, ""),
-    )
+    for record in document.runs:
+        if (key := Key(record.op, record.subject, record.dtype)) in records:
+            raise OracleError(f"{path} is damaged: {key} is listed twice; {_REMEDY}")
+        records[key] = record
+    return Baseline(records, document.versions)

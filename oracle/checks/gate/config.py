@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from oracle.checks.gate.documents import Fields, read_text
+from oracle.checks.gate.documents import converted, read_text
 from oracle.errors import OracleError, unknown
 
 CORE_OPS = ("bce_with_logits", "bce", "cross_entropy")
 
-_NAMES = (str, list)
+_NAMES = str | list[str]
 #: The keys of a check, with their types. At the top of the table they are defaults for every check.
 _CHECK_KEYS: dict[str, Any] = {
     "name": str,
@@ -26,9 +26,9 @@ _CHECK_KEYS: dict[str, Any] = {
     "strict": bool,
     "like": str,
     "seed": int,
-    "set": dict,
+    "set": dict[str, bool | int | float | str],
     "framework": str,
-    "rename": dict,
+    "rename": dict[str, str],
     "limits": dict,
     "values_only": bool,
     "order": int,
@@ -129,20 +129,19 @@ def _parse(path: Path, table: Any) -> Config:
 
 
 def _checked(table: Any, place: str, types: Mapping[str, Any]) -> dict[str, Any]:
-    fields, found = Fields(table, place), {}
-    for spelling in table:
+    """The `table` with its keys in their one spelling, once each value is known to be of its type."""
+    found = {}
+    for spelling, value in converted(table, dict[str, Any], place, "correct it", strict=True).items():
         key = _SPELLINGS.get(spelling, spelling.replace("-", "_"))
         if key not in types:
             raise OracleError(f"{place}: {unknown('key', spelling, types)}")
         if key in found:
             raise OracleError(f"{place} gives {key} twice; give it once")
-        if key == "check" and isinstance(table[spelling], dict):
+        if key == "check" and isinstance(value, dict):
             raise OracleError(f"{place} has [tool.oracle.check]; write it with double brackets, [[tool.oracle.check]]")
-        value = found[key] = fields.get(spelling, types[key])
-        if types[key] is _NAMES or key == "rename":
-            names = [value] if isinstance(value, str) else list(value.values() if key == "rename" else value)
-            if not (names or key == "rename") or not all(isinstance(each, str) and each.strip() for each in names):
-                raise OracleError(f"{place}: {spelling} cannot be {value!r}; give names in quotes")
-        if key == "set" and not all(isinstance(each, int | float | str) for each in value.values()):
-            raise OracleError(f'{place}: set holds numbers and words, as in set = {{ reduction = "sum" }}')
+        named = f"each value in {spelling}" if isinstance(value, dict) and key in ("set", "rename") else spelling
+        found[key] = converted(value, types[key], f"{place}: {named}", "correct it", strict=True)
+        names = [value] if isinstance(value, str) else value
+        if (types[key] is _NAMES or isinstance(value, str)) and not (names and all(each.strip() for each in names)):
+            raise OracleError(f"{place}: {spelling} cannot be {value!r}; give a name in quotes, or leave the key out")
     return found

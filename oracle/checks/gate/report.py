@@ -12,6 +12,8 @@ from oracle.report.report import SCHEMA, Report, to_json
 
 @dataclass(frozen=True, repr=False)
 class GateReport(Reported):
+    """The changes of some runs from a baseline, or from an earlier report."""
+
     #: The run that was judged, with each result's backend named as in the baseline.
     report: Report
     #: Those that fail come first.
@@ -30,6 +32,7 @@ class GateReport(Reported):
 
     @property
     def failures(self) -> list[Change]:
+        """The changes that fail. There are none after an update, which has accepted them."""
         return [] if self.written else [change for change in self.changes if change.fails]
 
     @property
@@ -38,9 +41,9 @@ class GateReport(Reported):
         return 1 if self.failures else 2 if self.problem else 0
 
     def to_dict(self) -> dict[str, Any]:
-        """A gate's is also a report's, which `diff` reads."""
+        """The JSON's content. For `gate` it holds the report's too, so that `diff` can read it."""
         changes = [
-            {**change.key._asdict(), **{k: v for k, v in asdict(change).items() if k != "key"}}
+            change.key._asdict() | {k: v for k, v in asdict(change).items() if k != "key"} | {"fails": change.fails}
             for change in self.changes
         ]
         rest = {"environment": dict(self.environment)} if self.command == "diff" else self.report.to_dict()
@@ -48,6 +51,7 @@ class GateReport(Reported):
         return {"schema": SCHEMA, **verdict, **rest, **verdict}
 
     def to_json(self) -> str:
+        """`to_dict` as strict JSON."""
         return to_json(self.to_dict())
 
     def to_junit(self) -> str:

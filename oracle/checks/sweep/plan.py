@@ -13,7 +13,8 @@ from oracle.adapters.user import Implementation
 from oracle.cases.values import anchors
 from oracle.checks.sweep.ordinals import Ordinals, overlap
 from oracle.errors import OracleError
-from oracle.run.request import Job, check_pins, resolve_op
+from oracle.run.pins import check_pins
+from oracle.run.request import Job, resolve_op
 from oracle.spec.domains import Interval
 from oracle.spec.dtypes import Array, DType
 from oracle.spec.op import Overload, Tensor

@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 import oracle
 from oracle.checks.gate.baseline import Baseline
-from oracle.checks.gate.changes import changes_in
-from oracle.checks.gate.plan import Standard
-from oracle.checks.gate.runs import record_of, runs_of
+from oracle.checks.gate.records import record_of
+from oracle.checks.gate.rules import changes_in
+from oracle.checks.gate.runs import runs_of
+from oracle.checks.gate.standard import Standard
 from oracle.expect.verdict import Verdict
 from oracle.report.report import Report
 from oracle.report.results import Finding, LandmarkResult, Result
@@ -82,8 +84,8 @@ def test_a_convention_may_not_change(before, after, changed):
 
 def test_on_other_versions_only_a_new_fault_fails_the_shipped_record():
     (old,), (new,) = runs_of(report()), runs_of(report(finding(), finding(**ROUGH), slope=1))
-    changes = Standard(Baseline({old.key: record_of(old)}), (), lenient=True).changes(new)
-    assert [change.fails for change in changes] == [True, False, False]
+    changes = Standard(Baseline({old.key: structs.replace(record_of(old), cases="same")}), lenient=True).changes(new)
+    assert [change.kind for change in changes] == ["new finding", "tolerated change", "tolerated change"]
 
 
 def test_diff_shows_both_directions_and_the_versions(cli, tmp_path):

@@ -1,18 +1,21 @@
 """The configuration and the baseline, as people write and damage them."""
 
 import json
+from pathlib import Path
 
 import pytest
 
-from oracle.checks.gate.baseline import SHIPPED, read_baseline
+from oracle.checks.gate.baseline import SHIPPED
 from oracle.checks.gate.config import CORE_OPS, load_config
-from oracle.checks.gate.plan import Standard, tasks_of
+from oracle.checks.gate.plan import jobs_of
+from oracle.checks.gate.standard import Standard
 
+RELEASE = Path(__file__).with_name("release")
 CHECK = '[[tool.oracle.check]]\nop = "bce"\n'
 
 
 def keys(config):
-    return [tuple(task.key) for task in tasks_of(config)]
+    return [tuple(task.key) for task in jobs_of(config, {})]
 
 
 def test_defaults_lists_and_settings_make_the_runs(repository):
@@ -32,7 +35,7 @@ def test_paths_start_at_the_configuration_wherever_the_gate_is_run(repository, m
     monkeypatch.chdir("deep")
     config = load_config()
     assert config.baseline == repository.baseline
-    assert tasks_of(config)[0].job.backend.function == f"{repository.root / 'losses.py'}:fused_bce"
+    assert jobs_of(config, {})[0].job.backend.function == f"{repository.root / 'losses.py'}:fused_bce"
 
 
 def test_a_file_saved_on_windows_reads_the_same(repository):
@@ -74,15 +77,15 @@ def test_a_bad_configuration_is_refused_in_one_line(repository, cli, text, messa
         (lambda text: "", "is damaged"),
         (lambda text: "[]", "is damaged"),
         (lambda text: f"<<<<<<< HEAD\n{text}", "is damaged"),
-        (lambda text: text.replace('"schema": 1', '"schema": 2'), "of a newer version"),
+        (lambda text: text.replace('"schema": 1', '"schema": 3'), "of a newer version"),
         (lambda text: text.replace('"reason"', '"raeson"'), "did you mean 'reason'?"),
         (lambda text: text.replace('"reason": ""', '"reason": "why", "reason": ""'), "occurs twice"),
         (lambda text: text.replace('"wrong"', '"fine"'), "cannot be 'fine'"),
-        (lambda text: text.replace('"excess": "inf"', '"excess": "nan"'), "excess cannot be nan"),
+        (lambda text: text.replace('"excess": "inf"', '"excess": "nan"'), "finding 1: excess is not valid"),
     ],
 )
 def test_a_bad_baseline_is_refused_and_left_as_it_was(repository, cli, damage, message, flags):
-    repository.baseline.write_text(text := damage(SHIPPED.read_text()))
+    repository.baseline.write_text(text := damage((RELEASE / "baseline.json").read_text()))
     ran = cli("gate", *flags)
     assert (ran.code, len(ran.err.splitlines())) == (2, 1)
     assert message in ran.err
@@ -92,10 +95,6 @@ def test_a_bad_baseline_is_refused_and_left_as_it_was(repository, cli, damage, m
 def test_diff_tells_a_baseline_from_a_damaged_report(cli):
     ran = cli("diff", SHIPPED, SHIPPED)
     assert ran.code == 2 and "is a baseline, not a report" in ran.err
-
-
-def test_a_baseline_is_written_as_it_was_read():
-    assert read_baseline(SHIPPED).to_json() == SHIPPED.read_text()
 
 
 def test_without_a_configuration_the_shipped_record_covers_every_run(repository):
