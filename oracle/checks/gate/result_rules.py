@@ -3,7 +3,7 @@
 A result may move toward the exact one. It may not move away from it, or past it to the other side.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -26,6 +26,8 @@ _LAST_BITS = 1 / 4
 _DEVIATIONS, _REDRAWN = 3, 4
 #: An error of over this share of the exact result is more than a last bit that was magnified.
 _GROSS = 1 / 4
+#: Errors that are more two-sided than this are taken for random draws, and it takes `_FEW` inputs to compare those.
+_NOISY, _FEW = 1 / 4, 32
 #: Schema 1 wrote a witness's result to as few as three digits.
 _THREE_DIGITS = 0.005
 
@@ -97,7 +99,7 @@ def _replayed(
 
 def _at_witnesses(quantity: str, evidence: Evidence, record: Record, tight: bool) -> Iterator[tuple[str, np.ndarray]]:
     for entry, call, accepted, again in _replayed(evidence, record):
-        worse = _worse(again, accepted, tight, 0 if record.cases else _THREE_DIGITS)
+        worse = _worse(again, accepted, entry.excess, tight, 0 if record.cases else _THREE_DIGITS)
         if entry.quantity == quantity and worse.any():
             at = int(np.argmax(worse))
             now, was, exact = (brief(float(each[at]), digits=6) for each in (again.observed, accepted, again.exact))
@@ -106,22 +108,32 @@ def _at_witnesses(quantity: str, evidence: Evidence, record: Record, tight: bool
 
 
 @np.errstate(all="ignore")
-def _worse(again: Replayed, accepted: np.ndarray, tight: bool, rounding: float) -> np.ndarray:
+def _worse(again: Replayed, accepted: np.ndarray, excess: float, tight: bool, rounding: float) -> np.ndarray:
     """Which elements are wrong, and do not lie between the exact result and the `accepted` one."""
     error = np.abs(accepted - again.exact)
-    growth = np.where(tight | (error > _GROSS * np.abs(again.exact)), _MATERIAL, _REDRAWN - 1)
-    margin = again.bound + growth * error + rounding * np.abs(accepted)
+    # An error that is drawn anew can be as large as any of its finding's, which was `excess` bounds.
+    redrawn = np.maximum(_REDRAWN * error, 2 * excess * again.bound) - error
+    growth = np.where(tight | (error > _GROSS * np.abs(again.exact)), _MATERIAL * error, redrawn)
+    margin = again.bound + growth + rounding * np.abs(accepted)
     low, high = np.minimum(accepted, again.exact) - margin, np.maximum(accepted, again.exact) + margin
     between = (again.observed == accepted) | ((low <= again.observed) & (again.observed <= high))
     return np.asarray(again.wrong & ~np.where(np.isfinite(accepted), between, ~np.isfinite(again.observed)))
 
 
 def _by_region(quantity: str, evidence: Evidence, record: Record, tight: bool) -> Iterator[tuple[str, np.ndarray]]:
+    regions = record.errors.get(quantity, {})
+    noisy = not tight and _two_sidedness(regions.values()) > _NOISY
     for name, errors in evidence.errors.get(quantity, {}).items():
         wrong = np.abs(errors.sizes) > 1
-        accepted = record.errors.get(quantity, {}).get(name, Region())
-        if wrong.any() and (growth := _growth(errors, accepted, tight)):
+        # A few random draws say nothing of their distribution.
+        few = noisy and len(np.unique(errors.positions, equal_nan=False)) < _FEW
+        if wrong.any() and not few and (growth := _growth(errors, regions.get(name, Region()), tight)):
             yield f"{name}, {growth}", errors.positions[wrong]
+
+
+def _two_sidedness(regions: Collection[Region]) -> float:
+    """1 if the errors fall on both sides alike, as magnified roundings do; 0 if each region's are on one side."""
+    return 2 * sum(min(each.low, each.high) for each in regions) / max(sum(x.low + x.high for x in regions), 1)
 
 
 def _growth(errors: Errors, accepted: Region, tight: bool) -> str | None:
@@ -132,8 +144,8 @@ def _growth(errors: Errors, accepted: Region, tight: bool) -> str | None:
     if now.worst > _REDRAWN * max(accepted.worst, FLOOR):
         return f"the largest error is {now.worst:.2g} times the bound, and was at most {max(accepted.worst, FLOOR):.2g}"
     positions, sizes = errors.positions[finite], errors.sizes[finite]
-    # Errors on both sides alike are magnified roundings, which a less accurate library function may all double.
-    drift = len(sizes) * 2 * min(accepted.low, accepted.high) / max(accepted.low + accepted.high, 1)
+    # A less accurate library function may double all the magnified roundings.
+    drift = len(sizes) * _two_sidedness([accepted])
     if not tight and now.low + now.high > accepted.low + accepted.high + drift + _noise(positions, 1):
         return "the errors have grown"
     for word, side, was, total in (
