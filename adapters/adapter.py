@@ -40,13 +40,11 @@ class FrameworkAdapter(Adapter):
         """
         self.framework, self.callee, self.offer, self.one_pass = framework, callee, offer, one_pass
         self._variants = variants or {}
+        self.name = f"{framework.package} {framework.device} {callee.expression}"
         self.cost, self.runs_on = framework.cost, framework.runs_on
         self.differentiates, self.skips_optimizing = framework.vjp is not None, framework.skips_optimizing
         #: Compiled programs. They hold source and options, and no array of any case.
         self.programs: dict[object, Call] = {}
-        #: The latest exception of a call, with its traceback, while `keeps_error` is on.
-        self.error: BaseException | None = None
-        self.keeps_error = False
         #: Whether a watched call was seen to write into its arrays.
         self.seen_to_overwrite = False
 
@@ -117,7 +115,8 @@ class _Calls:
 
     def observe(self) -> Observation:
         framework, case = self._framework, self._case
-        with state.applied(self._callee.state), framework.running(case):
+        modules = self._callee.modules.active() if self._callee.modules else nullcontext()
+        with modules, state.applied(self._callee.state), framework.running(case):
             self._source, call = self._callee.bound(case)
             call = framework.wrap(call, case, self._source)
             self._call = self._copying(call) if self._copying else call
@@ -171,11 +170,13 @@ class _Calls:
         if not framework.compiler:
             outputs = []
             for function, own in zip(functions, keys, strict=True):
+                guard.progressed()
                 outputs.append(function(*map(self._fresh, own)))
                 if function is not functions[-1] and (array := framework.to_numpy(outputs[-1])) is not None:
                     # The next call may write to the same buffer.
                     outputs[-1] = framework.from_numpy(array.copy())
             return outputs
+        guard.progressed()
         name = (self._source, self._case.variant, self._case.unoptimized, *(each.definition for each in measurements))
         if name not in programs:
             programs[name] = framework.compile(_joined(functions, keys), self._case)
@@ -184,7 +185,9 @@ class _Calls:
     def _fresh(self, key: str) -> Any:
         """The array under `key` as the function gets it."""
         array = self._arrays[key]
-        handed = self._framework.from_numpy(array.copy() if self._copies else np.require(array, requirements="CW"))
+        handed = self._framework.from_numpy(
+            array.copy() if self._copies else np.require(array, requirements=("C", "W"))
+        )
         if layout := self._framework.layout(self._case, key):
             handed = layout(handed)
         if self._case.watched and self._framework.mutable:
@@ -213,8 +216,6 @@ class _Calls:
             raise error
         if framework.adapts(error):
             raise _Adapted
-        if self._adapter.keeps_error:
-            self._adapter.error = error
         module = raising_module(error)
         own = module is None or module.partition(".")[0] in (framework.package, "oracle")
         return (own and framework.declines(error, self._case)) or Failure.of(error)

@@ -17,10 +17,11 @@ class Binding:
 
     def callee(self, overload: Overload, imports: str) -> Callee:
         """A function that lacks `reduction` gets a plain mean or sum around it, unless that option is pinned."""
-        used = {node.id for node in ast.walk(ast.parse(self.expression)) if isinstance(node, ast.Name)}
+        expression = _as_installed(self.expression, imports)
+        used = {node.id for node in ast.walk(ast.parse(expression)) if isinstance(node, ast.Name)}
         # A binding is for one overload, so it has whichever option chooses that overload.
         used |= set(overload.selectors)
-        body = [f"return {self.expression}"]
+        body = [f"return {expression}"]
         if "reduction" in overload.options and "reduction" not in used and "reduction" not in self.pins:
             used.add("reduction")
             means = {"mean": "losses.mean()", "batchmean": "losses.sum() / (losses.shape or (1,))[0]"}
@@ -30,7 +31,7 @@ class Binding:
                 if name in overload.options["reduction"].values
             )
             body = [
-                f"losses = {self.expression}",
+                f"losses = {expression}",
                 f'return losses if reduction == "none" else {choices}losses.sum()',
             ]
         parameters = [
@@ -41,3 +42,17 @@ class Binding:
         preamble = "\n    ".join([f"{imports}\n\n{header}", *body])
         function = defined(preamble, "function")
         return callee_of(overload, function, "function", preamble, signature=signature_of(function))
+
+
+def _as_installed(expression: str, imports: str) -> str:
+    """The `expression` without the options that the installed release of its library does not have yet."""
+    call = ast.parse(expression, mode="eval").body
+    if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Attribute) or not call.keywords:
+        return expression
+    if any(isinstance(node, ast.Call) for node in ast.walk(call.func)):
+        return expression
+    signature = signature_of(defined(f"{imports}\nfound = {ast.unparse(call.func)}", "found"))
+    if signature is None or any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values()):
+        return expression
+    call.keywords = [x for x in call.keywords if x.arg in signature.parameters or not isinstance(x.value, ast.Name)]
+    return ast.unparse(call)

@@ -7,6 +7,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
+from oracle.adapters.modules import OwnModules
 from oracle.adapters.names import variable
 from oracle.adapters.state import State
 from oracle.errors import OracleError
@@ -63,6 +64,8 @@ class Callee:
     constants: Mapping[str, Any] = field(default_factory=dict)
     #: The frameworks' settings that it runs under.
     state: State = field(default_factory=dict)
+    #: The modules that its imports give, if it was loaded from a file.
+    modules: OwnModules | None = None
 
     @property
     def accepts(self) -> frozenset[str]:

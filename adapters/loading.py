@@ -4,6 +4,9 @@ import contextlib
 import functools
 import hashlib
 import importlib
+import linecache
+import os
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,13 +15,13 @@ from types import ModuleType
 from typing import Any
 
 from oracle.adapters import state
+from oracle.adapters.frameworks import is_a
+from oracle.adapters.modules import OwnModules, is_users_file
 from oracle.adapters.state import State
 from oracle.errors import OracleError, summary, unknown
 
-#: The folders that loading has left on `sys.path`, for imports that a function makes when it is called.
+#: The folders that loading has left at the end of `sys.path`.
 _added: list[str] = []
-#: The frameworks' settings as each module's import left them.
-_states: dict[ModuleType, State] = {}
 
 
 @dataclass(frozen=True)
@@ -29,25 +32,86 @@ class Loaded:
     preamble: str
     #: The frameworks' settings that it runs under.
     state: State = field(default_factory=dict)
+    #: The modules that its imports give, if it was loaded from a file.
+    modules: OwnModules | None = None
 
 
-def load(reference: str, root: Path | None = None) -> Loaded:
-    """Files and modules are looked for from `root`, or else from the current folder."""
+@dataclass(frozen=True)
+class _Import:
+    module: ModuleType
+    #: The frameworks' settings as the import left them.
+    state: State
+    modules: OwnModules
+
+    def is_current(self) -> bool:
+        """Whether its files are as they were, and no other file has since taken the name of one of its operators."""
+        values = (value for module in (self.module, *self.modules.modules.values()) for value in vars(module).values())
+        operators = [value for value in values if is_a(value, "torch.library.CustomOpDef")]
+        registry = sys.modules["torch"]._library.custom_ops.OPDEFS if operators else {}
+        return self.modules.is_current() and all(registry.get(each._qualname) is each for each in operators)
+
+
+#: By the file's path, or by the module's name and the folder in which it was looked for.
+_imports: dict[object, _Import] = {}
+
+
+def load(reference: str, root: Path | None = None, *, isolated: bool = False) -> Loaded:
+    """What the `reference` names. Files and modules are looked for from `root`, or else from the current folder.
+
+    `isolated` promises that the result is only called while its `modules` are active. Otherwise its folder stays on
+    `sys.path`, for imports that it makes when it is called, until `import_path_restored` ends.
+    """
     where, name = _parts(anchored(reference, root))
     # The user's own choice of JAX's 64-bit mode holds for every file.
     inherited = {setting: value for setting, value in state.current().items() if setting is state.X64}
     try:
-        with state.applied(inherited):
-            module, preamble = _from_file(Path(where)) if _is_file(where) else _from_module(where, root or Path.cwd())
-            _states.setdefault(module, dict(state.current().items() - inherited.items()))
+        found = _imported(where, root or Path.cwd(), inherited)
     except (Exception, SystemExit) as error:
         raise OracleError(f"cannot import {where}: {summary(error)}; mend it until Python imports it") from error
+    for folder in () if isolated else found.modules.folders:
+        if folder not in sys.path:
+            sys.path.append(folder)
+            _added.append(folder)
     try:
-        value = functools.reduce(getattr, name.split("."), module)
+        with found.modules.active():
+            value = functools.reduce(getattr, name.split("."), found.module)
     except AttributeError:
-        public = [key for key in vars(module) if not key.startswith("_")]
+        public = [key for key in vars(found.module) if not key.startswith("_")]
         raise unknown(f"name in {Path(where).name} called", name, public, "" if public else "it is empty") from None
-    return Loaded(value, f"module.{name}", preamble, {**_states[module], **inherited})
+    preamble = file_preamble(Path(where)) if _is_file(where) else module_preamble(found.module)
+    return Loaded(value, f"module.{name}", preamble, {**inherited, **found.state}, found.modules)
+
+
+def users_modules() -> dict[str, ModuleType]:
+    """The modules that loaded files have imported for themselves, which `sys.modules` lacks, each by a unique name."""
+    return {f"{name} of {key}": x for key, each in _imports.items() for name, x in each.modules.modules.items()}
+
+
+def _imported(where: str, root: Path, inherited: State) -> _Import:
+    key = where if _is_file(where) else (where, root)
+    if key in _imports and _imports[key].is_current():
+        _imports[key].modules.survey()
+        return _imports[key]
+    _imports.pop(key, None)
+    folders = [_package(Path(where))[0], Path(where).parent] if _is_file(where) else [root]
+    try:
+        _imports[key] = _import(where, OwnModules(folders), inherited)
+    except RuntimeError as error:
+        # torch refuses to define an operator or a library twice, so a module that does so has to be shared.
+        if not re.search(r"register an operator|Only a single TORCH_LIBRARY", str(error)):
+            raise
+        reachable = (each.modules for each in _imports.values() if set(each.modules.folders) & set(map(str, folders)))
+        shared = {name: x for each in reachable if each.is_current() for name, x in each.modules.items()}
+        _imports[key] = _import(where, OwnModules(folders, shared=shared), inherited)
+    return _imports[key]
+
+
+def _import(where: str, modules: OwnModules, inherited: State) -> _Import:
+    importlib.invalidate_caches()
+    modules.survey()
+    with modules.active(), state.applied(inherited):
+        module = _run_file(Path(where), modules) if _is_file(where) else importlib.import_module(where)
+        return _Import(module, dict(state.current().items() - inherited.items()), modules)
 
 
 def anchored(reference: str, root: Path | None = None) -> str:
@@ -64,9 +128,12 @@ def anchored(reference: str, root: Path | None = None) -> str:
 
 @contextlib.contextmanager
 def import_path_restored() -> Iterator[None]:
+    """A context for one check. Afterwards `sys.path` and the frameworks' settings are as they were."""
     start = len(_added)
     try:
-        yield
+        # Exact results need subnormal numbers.
+        with state.applied({each: value for each, value in state.current().items() if each is not state.FLUSH}):
+            yield
     finally:
         while len(_added) > start:
             with contextlib.suppress(ValueError):
@@ -84,23 +151,6 @@ def _is_file(where: str) -> bool:
     return where.lower().endswith(".py") or "/" in where or "\\" in where
 
 
-@contextlib.contextmanager
-def _importing_from(*folders: Path) -> Iterator[None]:
-    """First on the path for now, as a script's folder is; and last afterwards, where they hide nothing."""
-    names = list(dict.fromkeys(map(str, folders)))
-    sys.path[:0] = names
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        for name in names:
-            with contextlib.suppress(ValueError):
-                sys.path.remove(name)
-            if name not in sys.path:
-                sys.path.append(name)
-                _added.append(name)
-
-
 def _package(path: Path) -> tuple[Path, str]:
     """The folder from which the file's package is imported, and that package's name if it has one."""
     root = next(folder for folder in path.parents if not (folder / "__init__.py").exists() or not folder.name)
@@ -108,50 +158,49 @@ def _package(path: Path) -> tuple[Path, str]:
 
 
 def file_preamble(path: Path) -> str:
+    """Source that imports the file at `path` as `module`."""
     root, package = _package(path)
     name = ".".join(filter(None, [package, "implementation"]))
     return (
         "import importlib.util\nimport sys\n\n"
-        f"sys.path[:0] = {list(dict.fromkeys([str(root), str(path.parent)]))!r}\n"
-        f"spec = importlib.util.spec_from_file_location({name!r}, {str(path)!r})\n"
+        f"sys.path[:0] = {list(dict.fromkeys(map(_shown, (root, path.parent))))!r}\n"
+        f"spec = importlib.util.spec_from_file_location({name!r}, {_shown(path)!r})\n"
         "module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)\n"
         "spec.loader.exec_module(module)"
     )
 
 
-def _from_file(path: Path) -> tuple[ModuleType, str]:
-    # Named by its content: two files never clash, and an edited one is read again.
-    content, (root, package) = path.read_bytes(), _package(path)
-    name = f"_oracle_user_{hashlib.sha256(bytes(path) + content).hexdigest()[:16]}"
-    with _importing_from(root, path.parent):
-        if name not in sys.modules:
-            module = sys.modules[name] = ModuleType(name)
-            module.__file__, module.__package__ = str(path), package
-            try:
-                # Not through importlib, whose bytecode cache misses an edit that keeps the size and the second.
-                exec(compile(content, path, "exec"), vars(module))
-            except BaseException:
-                del sys.modules[name]
-                raise
-    return sys.modules[name], file_preamble(path)
+def _shown(path: Path) -> str:
+    """From the current folder if the two are in one project, so that a snippet runs in any checkout of it."""
+    here = Path.cwd().resolve()
+    project = next((each for each in (here, *here.parents) if (each / ".git").exists()), here)
+    return Path(os.path.relpath(path, here)).as_posix() if path.is_relative_to(project) else str(path)
 
 
-def _from_module(name: str, root: Path) -> tuple[ModuleType, str]:
-    with _importing_from(root):
-        module = importlib.import_module(name)
-    return module, module_preamble(module)
+def _run_file(path: Path, modules: OwnModules) -> ModuleType:
+    content = modules.sources[path] = path.read_bytes()
+    # The name is made from the path, so that two files never clash.
+    name = f"_oracle_user_{hashlib.sha256(bytes(path)).hexdigest()[:16]}"
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__, module.__package__ = str(path), _package(path)[1]
+    # Snippets and Triton read a function's source through this cache.
+    linecache.checkcache()
+    # Not through importlib, whose bytecode cache misses an edit that keeps the size and falls in the same second.
+    exec(compile(content, path, "exec"), vars(module))
+    return module
 
 
 def is_installed(module: ModuleType) -> bool:
-    path = Path(getattr(module, "__file__", None) or "site-packages")
-    standard = module.__name__.partition(".")[0] in sys.stdlib_module_names
-    return standard or bool({"site-packages", "dist-packages"} & set(path.parts))
+    """Whether a new process finds the `module` with no help."""
+    path = getattr(module, "__file__", None)
+    return not path or not is_users_file(path)
 
 
 def module_preamble(module: ModuleType) -> str:
+    """Source that imports the `module` as `module`."""
     lines = [f"import {module.__name__} as module"]
     if not is_installed(module):
         path = Path(str(module.__file__))
         root = path.absolute().parents[module.__name__.count(".") + (path.stem == "__init__")]
-        lines[:0] = ["import sys\n", f"sys.path.insert(0, {str(root)!r})"]
+        lines[:0] = ["import sys\n", f"sys.path.insert(0, {_shown(root)!r})"]
     return "\n".join(lines)

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import functools
 import inspect
+import linecache
 import sys
 import textwrap
 from collections.abc import Iterator
@@ -36,7 +37,15 @@ def quote(function: Any) -> Loaded:
 
 def standalone(loaded: Loaded) -> Loaded:
     """A file that imports this package, as for `@oracle.limits`, is quoted in place of being imported."""
-    return loaded if _stands_alone(_module_of(loaded.value)) else replace(quote(loaded.value), state=loaded.state)
+    with loaded.modules.active() if loaded.modules else contextlib.nullcontext():
+        quoted = loaded if _stands_alone(_module_of(loaded.value)) else quote(loaded.value)
+    return replace(loaded, expression=quoted.expression, preamble=quoted.preamble)
+
+
+def file_source(function: Any) -> str | None:
+    """The text of the file that defines the `function`, or None if it has none, as in a notebook."""
+    path = getattr(_module_of(getattr(function, "func", function)), "__file__", None)
+    return "".join(linecache.getlines(path)) if path else None
 
 
 def _module_of(value: Any) -> ModuleType | None:

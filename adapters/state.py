@@ -1,6 +1,7 @@
 """The frameworks' global settings, kept from passing between the user's program and each implementation."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -44,11 +45,12 @@ def _default_device(torch: Any) -> str | None:
 
 
 X64 = _jax_flag("jax_enable_x64", False)
+FLUSH = Setting("torch", "torch.set_flush_denormal({})", "False", _flushes_denormals)
 _GRAD_MODE = Setting("torch", "torch.set_grad_enabled({})", "True", lambda torch: torch.is_grad_enabled())
 _SETTINGS = (
     Setting("torch", "torch.set_default_dtype({})", "torch.float32", lambda torch: torch.get_default_dtype()),
     Setting("torch", "torch.set_default_device({})", "None", _default_device),
-    Setting("torch", "torch.set_flush_denormal({})", "False", _flushes_denormals),
+    FLUSH,
     _GRAD_MODE,
     Setting("torch", "torch.set_anomaly_enabled({})", "False", lambda torch: torch.is_anomaly_enabled()),
     Setting("torch", 'torch.set_autocast_enabled("cpu", {})', "False", lambda torch: torch.is_autocast_enabled("cpu")),
@@ -78,12 +80,26 @@ _SETTINGS = (
     _jax_flag("jax_numpy_dtype_promotion", "standard"),
     Setting("paddle", "paddle.set_default_dtype({})", "'float32'", lambda paddle: paddle.get_default_dtype()),
 )
+#: The words that any way of making a setting has in common with its statement here.
+_TOPICS = re.compile(r"default_dtype|default_device|flush_denormal|anomaly|autocast|deterministic|matmul|jax_\w+")
 
 
 def current() -> State:
     """The state of the frameworks that are imported. None is imported for this."""
     values = ((each, repr(each.read(sys.modules[each.package]))) for each in _SETTINGS if each.package in sys.modules)
     return {setting: value for setting, value in values if value != setting.default}
+
+
+def chosen_in(source: str | None) -> State:
+    """The part of the current state that a live function runs under, given the `source` of its file if it has one.
+
+    The command would import that file alone, so a setting that the file never mentions was made by other code. JAX's
+    64-bit mode is the exception, because it is a choice for a whole program.
+    """
+    if source is None:
+        return current()
+    mentioned = set(_TOPICS.findall(source))
+    return {x: value for x, value in current().items() if x is X64 or mentioned & set(_TOPICS.findall(x.statement))}
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Users' own functions as a backend."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -12,32 +13,17 @@ from oracle.adapters.backend import Backend
 from oracle.adapters.callables import named, plain
 from oracle.adapters.callee import Callee, callee_of
 from oracle.adapters.frameworks import check_framework, find_framework, likely_frameworks
+from oracle.adapters.hints import reduction_flags, refuse_classes_last
 from oracle.adapters.loading import Loaded, load
-from oracle.adapters.quoting import quote, standalone
+from oracle.adapters.overloads import Trial, lacks_overload
+from oracle.adapters.quoting import file_source, quote, standalone
 from oracle.cases.plan import Plan
 from oracle.cases.scope import Scope
 from oracle.errors import OracleError, unknown
-from oracle.spec.case import Case
 from oracle.spec.dtypes import STANDARD, DType
 from oracle.spec.limits import Limits, declared_on
 from oracle.spec.observation import Adapter, Failure, Offer, Reading, Why
 from oracle.spec.op import Op, Overload, Scalar
-from oracle.spec.quantity import VALUE
-
-
-@dataclass(frozen=True)
-class _Sample:
-    """An ordinary call, and its result."""
-
-    adapter: FrameworkAdapter
-    case: Case
-    result: Reading | Failure
-
-    @property
-    def fits(self) -> bool:
-        """Per-element losses or one number."""
-        shapes = ((), self.case.batch, self.case.shape(VALUE))
-        return isinstance(self.result, Reading) and self.result.array.shape in shapes
 
 
 @dataclass(frozen=True)
@@ -64,34 +50,40 @@ class Implementation(Backend):
 
     def adapter(self, op: Op, overload: Overload, device: str | None) -> Adapter | None:
         if isinstance(self.function, str):
-            loaded = standalone(load(self.function, self.root))
+            loaded = standalone(load(self.function, self.root, isolated=True))
         else:
-            # A live function runs under the settings of the program that holds it.
-            loaded = replace(quote(self.function), state=state.current())
-        return self.adapter_of(loaded, op, overload, device)
+            loaded = replace(quote(self.function), state=state.chosen_in(file_source(self.function)))
+        with loaded.modules.active() if loaded.modules else contextlib.nullcontext():
+            return self.adapter_of(loaded, op, overload, device)
 
     def adapter_of(self, loaded: Loaded, op: Op, overload: Overload, device: str | None) -> Adapter | None:
-        limits = (self.limits or declared_on(loaded.value)).for_overload(overload)
-        if overload not in limits.overloads_of(op):
+        """As `adapter`, for a function that is already `loaded`."""
+        declared = self.limits or declared_on(loaded.value)
+        overloads = declared.overloads_of(op)
+        if overload not in overloads:
             return None
 
-        def sample(overload: Overload) -> _Sample:
-            def by(callee: Callee) -> _Sample:
-                offer = Offer(callee.accepts, callee.always, {}, limits)
-                return self._infer(op, overload, callee, offer, device or "cpu", loaded.value)
+        def trial_of(overload: Overload) -> Trial:
+            def by(callee: Callee) -> Trial:
+                offer = Offer(callee.accepts, callee.always, {}, declared.for_overload(overload))
+                return self._infer(op, overload, callee, offer, device, loaded.value)
 
             return by(_without_unknown_keywords(self._callee(op, overload, loaded), by))
 
-        own = sample(overload)
-        if _may_mean_another_overload(op, own) and any(
-            sample(x).fits for x in limits.overloads_of(op) if x is not overload
-        ):
-            return None
+        own, is_first = trial_of(overload), overload is overloads[0]
+        is_chosen = len(overloads) == 1 or any(name in self.pins for name in overload.selectors)
+        if not is_chosen and not (is_first and own.fits):
+            others = [trial_of(each) for each in overloads if each is not overload]
+            if lacks_overload(own, others, is_first=is_first):
+                return None
         adapter, result = own.adapter, own.result
+        if is_first and not own.fits:
+            refuse_classes_last(own, Plan(Scope(overload, own.case.dtype, always=adapter.offer.always)).plain())
         if "reduction" in overload.options and "reduction" not in (*adapter.offer.accepts, *self.pins):
-            # Per-element losses or their mean: the result's shape tells which.
-            reduction = "mean" if isinstance(result, Reading) and not result.values.ndim else "none"
-            adapter.offer = replace(adapter.offer, pins=Scope(overload, DType.FLOAT32).reduced(reduction))
+            # It returns per-element losses or their mean, and the result's shape tells which.
+            is_reduced = isinstance(result, Reading) and not result.array.ndim
+            pins = Scope(overload, DType.FLOAT32).reduced("mean" if is_reduced else "none")
+            adapter.offer = replace(adapter.offer, pins=pins, missing_flags=reduction_flags(own) if is_reduced else ())
         return adapter
 
     def _callee(self, op: Op, overload: Overload, given: Loaded) -> Callee:
@@ -108,7 +100,12 @@ class Implementation(Backend):
         callee = callee_of(
             overload, loaded.value, loaded.expression, loaded.preamble, **matching, by_position=found.by_position
         )
-        callee = replace(callee, constants=self._constants(op, overload, callee, parameters), state=given.state)
+        callee = replace(
+            callee,
+            constants=self._constants(op, overload, callee, parameters),
+            state=given.state,
+            modules=given.modules,
+        )
         return _all_by_position(callee, parameters) if found.by_position else callee
 
     def _constants(
@@ -135,18 +132,20 @@ class Implementation(Backend):
                     )
         return constants
 
-    def _infer(self, op: Op, overload: Overload, callee: Callee, offer: Offer, device: str, original: Any) -> _Sample:
+    def _infer(
+        self, op: Op, overload: Overload, callee: Callee, offer: Offer, device: str | None, original: Any
+    ) -> Trial:
         """The first framework whose arrays it takes and returns; failing that, the one that its code mentions."""
-        first: _Sample | None = None
+        first: Trial | None = None
         pins = {name: value for name, value in self.pins.items() if name in overload.options}
         for framework in [self.framework] if self.framework else likely_frameworks(original):
-            if framework == "numpy" and device != "cpu" and first:
+            if framework == "numpy" and device == "cuda" and first:
                 continue
             adapter = FrameworkAdapter(find_framework(framework)(device), callee, offer)
             for dtype in offer.limits.dtypes or dict.fromkeys((DType.FLOAT32, *STANDARD)):
                 scope = Scope(overload, dtype, pins=pins, always=offer.always, limits=offer.limits)
                 if case := scope.fit(Plan(scope).plain()):
-                    sample = _Sample(adapter, case, adapter.sample(case))
+                    sample = Trial(adapter, case, adapter.sample(case))
                     first = first or sample
                     if isinstance(sample.result, Reading) or sample.result.why is Why.CRASHED:
                         return sample
@@ -155,7 +154,7 @@ class Implementation(Backend):
         return first
 
 
-def _without_unknown_keywords(callee: Callee, sample: Callable[[Callee], _Sample]) -> Callee:
+def _without_unknown_keywords(callee: Callee, sample: Callable[[Callee], Trial]) -> Callee:
     """A decorator's `**kwargs` offers only the options that the function behind it takes."""
     if not callee.unnamed:
         return callee
@@ -165,17 +164,6 @@ def _without_unknown_keywords(callee: Callee, sample: Callable[[Callee], _Sample
     keywords = {ours: theirs for ours, theirs in callee.keywords.items() if ours not in refused}
     fewer = replace(callee, keywords=keywords, unnamed=callee.unnamed - refused)
     return _without_unknown_keywords(fewer, sample) if refused else callee
-
-
-def _may_mean_another_overload(op: Op, sample: _Sample) -> bool:
-    """As a function for class probabilities does when it raises on class indices. It may not name their options."""
-    overload, result = sample.case.overload, sample.result
-    if len(op.overloads) == 1 or overload.selectors or sample.fits:
-        return False
-    if overload is not op.overloads[0]:
-        return isinstance(result, Reading)
-    own = set(overload.optional).difference(*(other.optional for other in op.overloads[1:]))
-    return isinstance(result, Failure) and result.why is not Why.CRASHED and not own & sample.adapter.offer.accepts
 
 
 def _all_by_position(callee: Callee, parameters: list[inspect.Parameter]) -> Callee:

@@ -13,8 +13,11 @@ BINDINGS = {
     ),
     "cross_entropy:class probabilities": Binding(f"optax.losses.softmax_cross_entropy(input, target, {_CLASS_AXIS})"),
     "celu": Binding("jax.nn.celu(input, alpha)"),
-    # optax floors the squared norms.
-    "cosine_similarity": Binding("optax.losses.cosine_similarity(x1, x2, epsilon=eps**2, axis=dim)"),
+    # optax floors the squared norms. The square of the usual eps is 0 in float16, which would be no floor at all.
+    "cosine_similarity": Binding(
+        "optax.losses.cosine_similarity("
+        "x1, x2, epsilon=max(eps**2, float(jnp.finfo(x1.dtype).smallest_subnormal)), axis=dim)"
+    ),
     "dice_loss": Binding(
         "optax.losses.dice_loss(input, target, class_weights=weight, smooth=smooth, alpha=alpha, beta=beta,"
         " ignore_background=ignore_background)"

@@ -1,8 +1,7 @@
 """A Python kernel for an ATen operator, called as torch's dispatcher calls it."""
 
 import inspect
-import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +16,14 @@ from oracle.spec.observation import Adapter, Failure, Refusal
 from oracle.spec.op import REDUCTION_CODES, Op, Overload
 
 _SUFFIX = "_kernel_impl"
+#: The operators that take only some of the ranks that their op does.
+_RANKS = {"nll_loss2d": (4,), "nll_loss2d_forward": (4,)}
 
 
 @dataclass(frozen=True)
 class AtenKernel(Implementation):
+    """One file of a folder of kernels, for `torch.ops.aten.<operator>.<aten_overload>`."""
+
     operator: str = ""
     aten_overload: str = "default"
 
@@ -40,15 +43,22 @@ class AtenKernel(Implementation):
         if text is None:
             return None
         function: Any = defined(text, "as_aten")(_on_valid_calls(kernel.value, operator))
-        function.oracle_limits = declared_on(kernel.value)
-        loaded = Loaded(function, f"as_aten({kernel.expression})", f"{kernel.preamble}\n\n{text}", kernel.state)
-        return self.adapter_of(loaded, op, overload, device)
+        limits = self.limits or declared_on(kernel.value)
+        limits = replace(
+            limits,
+            overwrites=limits.overwrites or operator._schema.is_mutable,
+            ndim=limits.ndim or _RANKS.get(self.operator, ()),
+        )
+        bridged = replace(
+            kernel, value=function, expression=f"as_aten({kernel.expression})", preamble=f"{kernel.preamble}\n\n{text}"
+        )
+        return replace(self, limits=limits).adapter_of(bridged, op, overload, device)
 
     def _kernel(self) -> Loaded:
         """A file that does not load is a fault of its kernel, and does not stop the folder's other checks."""
         path, _, name = str(self.function).rpartition(":")
         try:
-            found = guard.protect(lambda: _load_kernel(path, name), fatal=True, slow=True)
+            found = guard.protect(path, lambda: _load_kernel(path, name), fatal=True)
         except OracleError as error:
             found = Failure.of(error.__cause__ or error)
         if isinstance(found, Loaded):
@@ -63,29 +73,20 @@ class AtenKernel(Implementation):
 
 def _load_kernel(path: str, name: str) -> Loaded:
     """The function of that name, or else the file's only one with the suffix."""
-    before = set(sys.modules)
-    try:
-        module = load(f"{path}:__dict__").value
-    finally:
-        # Each folder may have its own helper module of one name.
-        for key in set(sys.modules) - before:
-            file = Path(vars(sys.modules[key]).get("__file__") or "") if sys.modules[key] else Path()
-            if file.parent == Path(path).parent and file != Path(path):
-                del sys.modules[key]
-    others = [key for key in module if key.endswith(_SUFFIX)]
-    return load(f"{path}:{others[0] if len(others) == 1 else name}")
+    others = [key for key in load(f"{path}:__dict__", isolated=True).value if key.endswith(_SUFFIX)]
+    return load(f"{path}:{others[0] if len(others) == 1 else name}", isolated=True)
 
 
 def _on_valid_calls(kernel: Any, operator: Any) -> Any:
     """An ATen operator can take less than the op does, such as fewer axes. Its kernel owes no more."""
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(first: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            operator(*args, **kwargs)
+            operator(first.clone() if operator._schema.is_mutable else first, *args, **kwargs)
         except (RuntimeError, IndexError) as error:
             if "not implemented for" not in str(error):
                 raise Refusal(f"ATen rejects this call: {error}") from None
-        return kernel(*args, **kwargs)
+        return kernel(first, *args, **kwargs)
 
     return call
 
@@ -120,9 +121,14 @@ def _bridge(overload: Overload, schema: Any, signature: inspect.Signature | None
         return None
     # Without defaults for options, so that each is always passed; ATen's defaults are not always the op's.
     optional = [f"{name}=None" if name in overload.tensors else name for name in overload.optional if name in used]
-    parameters = ", ".join([*overload.required, *["*"] * bool(optional), *optional])
-    first = "[0]" * (len(schema.returns) > 1)
-    return f"def as_aten(kernel):\n    return lambda {parameters}: kernel({', '.join(parts)}){first}"
+    parameters = ", ".join([*overload.required, "*", *optional] if optional else overload.required)
+    result = f"kernel({', '.join(parts)})"
+    if schema.is_mutable:
+        # An in-place kernel is judged by what it leaves in its first tensor.
+        result = f"({result}, {parts[0]})[1]"
+    elif len(schema.returns) > 1:
+        result = f"{result}[0]"
+    return f"def as_aten(kernel):\n    return lambda {parameters}: {result}"
 
 
 def _as_far_as_taken(arguments: list[Any], signature: inspect.Signature | None) -> list[Any]:

@@ -81,7 +81,7 @@ class Torch(Framework):
     imports = ("import torch",)
     vjp: Call = staticmethod(vjp)
     jvp: Call | None = staticmethod(jvp)
-    vmap = staticmethod(torch.vmap)
+    vmap: Call | None = staticmethod(torch.vmap)
     copying = staticmethod(ways.on_copies)
     records_graph = True
     variants = frozenset(Variant) - {Variant.STATIC}

@@ -86,5 +86,9 @@ def in_place(call: Call) -> Call:
 
 
 def on_copies(call: Call) -> Call:
-    """For a function that may write into its tensors."""
-    return lambda *tensors, **extras: call(*(x.clone() for x in tensors), **extras)
+    """For a function that may write into its tensors. The copies keep their strides, unless elements overlap."""
+
+    def copy(x: Tensor) -> Tensor:
+        return x.clone() if x.is_contiguous() or 0 in x.stride() else x.new_empty_strided(x.shape, x.stride()).copy_(x)
+
+    return lambda *tensors: call(*map(copy, tensors))

@@ -1,6 +1,7 @@
 """A folder of ATen kernels in BackendBench's layout: <op>__<overload>/<name>_implementation*.py."""
 
 import contextlib
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -52,7 +53,9 @@ def kernels_in(
 
 
 def _op_of(base: str, aten_overload: str) -> Op | None:
-    for name in (f"{base}.{aten_overload}", base, base.removeprefix("_").removesuffix("_forward")):
+    # ATen marks an in-place operator with a last underscore, and has several names for some ops.
+    plain = re.sub(r"^(_|special_)|(2d|_nd)?(_forward)?_?$", "", base)
+    for name in (f"{base}.{aten_overload}", base, plain):
         with contextlib.suppress(OracleError):
             return find(name)
     return None

@@ -15,11 +15,13 @@ import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
+from types import FrameType
 from typing import Any, Generic, TypeVar
 
 import psutil
 
 from oracle.errors import OracleError, summary
+from oracle.run import activity
 from oracle.spec import guard
 
 J = TypeVar("J")
@@ -27,18 +29,22 @@ R = TypeVar("R")
 
 #: After a job has killed this many processes, none of its later calls is made.
 _MOST_CRASHES = 8
+#: Calls that reject their input by poisoning the process get this many more.
+_MOST_POISONINGS = 24
 _MOST_WORKERS = 8
 _POLL_SECONDS = 0.05
 _MEMORY = "of memory"
-#: Imports get this much more time than a call.
-_GRACE_SECONDS = 120
+#: Importing and compiling may take this many times as long as a call, and these seconds more.
+_PREPARING_FACTOR, _PREPARING_SECONDS = 10, 120
 
 
 @dataclass(frozen=True)
 class Isolation:
+    """How to run implementations in worker processes."""
+
     #: The default is one per core, up to 8.
     workers: int | None = None
-    #: Seconds that one call of an implementation may take.
+    #: Seconds that one call of an implementation or of a formula may take, and so may writing up one finding.
     timeout: float = 60
     #: Gigabytes that one worker may hold. The default is a third of the machine's memory.
     memory: float | None = None
@@ -53,15 +59,35 @@ class Isolation:
 class _Worker:
     process: Any
     connection: Connection
-    state: Any
+    status: guard.Status
     job: int | None = None
     group: Hashable = None
     #: It has finished a job, which may have left damage or garbage behind.
     used: bool = False
+    #: The step that it was last seen in, when that was, and the seconds that the step has spent working and preparing.
+    step: int = -1
+    seen_at: float = 0
+    working: float = 0
+    preparing: float = 0
+
+    def is_overdue(self, timeout: float) -> bool:
+        """Bring its clocks up to date, and return whether its step has run out of time."""
+        status, now = self.status, time.monotonic()
+        if status.step != self.step:
+            self.step, self.working, self.preparing = status.step, 0, 0
+        elif status.preparing:
+            self.preparing += now - self.seen_at
+        elif status.in_call or status.in_formula:
+            self.working += now - self.seen_at
+        self.seen_at = now
+        limit = timeout * max(1, status.allowance)
+        return self.working > limit or self.preparing > _PREPARING_FACTOR * limit + _PREPARING_SECONDS
 
 
 @dataclass
 class Pool(Generic[J, R]):
+    """Applies `function` to each of the `jobs` in worker processes."""
+
     function: Callable[[J], R]
     jobs: Sequence[J]
     isolation: Isolation = field(default_factory=Isolation)
@@ -102,7 +128,7 @@ class Pool(Generic[J, R]):
             candidates = [job for job in self._waiting if self._groups[job] == worker.group]
             worker.job = candidates[-(self._workers.index(worker) % 2)]
             self._waiting.remove(worker.job)
-            worker.state[:] = 0, time.monotonic() + self.isolation.timeout
+            worker.status.call, worker.step = 0, -1
             # If it has died meanwhile, that is seen when it is attended to.
             with contextlib.suppress(ConnectionError):
                 worker.connection.send((worker.job, self._crashes.get(worker.job, {})))
@@ -112,8 +138,8 @@ class Pool(Generic[J, R]):
         fork = sys.platform == "linux" and not {"jax", "torch", "paddle"} & set(sys.modules)
         context: Any = multiprocessing.get_context("fork" if fork else "spawn")
         ours, theirs = context.Pipe()
-        state = context.RawArray("d", 2)
-        arguments = (self.function, self.jobs, theirs, state, self.isolation.timeout, os.getpid())
+        status = context.RawValue(guard.Status)
+        arguments = (self.function, self.jobs, theirs, status, self.isolation.timeout, os.getpid())
         process = context.Process(target=_serve, args=arguments)
         try:
             process.start()
@@ -121,7 +147,7 @@ class Pool(Generic[J, R]):
             raise OracleError(f"a worker cannot be handed this ({summary(error)}); name it as FILE.py:NAME") from None
         finally:
             theirs.close()
-        self._workers.append(_Worker(process, ours, state))
+        self._workers.append(_Worker(process, ours, status))
         return self._workers[-1]
 
     def _attend(self, worker: _Worker, ready: bool) -> Iterator[tuple[int, R]]:
@@ -137,32 +163,40 @@ class Pool(Generic[J, R]):
                 return
         if (trouble := self._trouble(worker, ready)) is None:
             return
-        call = int(worker.state[0])
+        status = worker.status
         self._stop(worker)
         self._waiting.insert(0, job)
-        if worker.used and (call <= 0 or _MEMORY in trouble):
+        if status.in_formula and not status.in_call and not status.preparing and guard.HANG in trouble:
+            raise OracleError(f"the op's formula {trouble}; mend its loop, or raise --timeout")
+        if worker.used and (not status.in_call or status.poison or _MEMORY in trouble):
             # An earlier job may be to blame, so this one gets a fresh process first.
             return
-        if not call:
+        if not status.call:
             raise OracleError(
                 f"a worker {trouble} before any call; check that Python imports the implementation's file, "
                 "within --timeout and --max-memory"
             )
         crashes = self._crashes.setdefault(job, {})
-        message = f"the call {trouble}" if call > 0 else f"after the call, the process {trouble}"
+        if status.call in crashes and crashes[status.call].fatal:
+            raise OracleError(
+                f"a worker {trouble} again and again outside any call; raise --max-memory if that is short"
+            )
+        poisonings = min(sum(each.poisoned for each in crashes.values()), _MOST_POISONINGS)
         # A crash between calls cannot be tied to one input, so there is nothing to narrow down.
-        crashes[abs(call)] = guard.Crash(message, fatal=call < 0 or len(crashes) + 1 >= _MOST_CRASHES)
+        fatal = not status.in_call or len(crashes) + 1 >= _MOST_CRASHES + poisonings
+        message = f"the call {trouble}" if status.in_call else f"after the call, the process {trouble}"
+        crashes[status.call] = guard.Crash(message, fatal, poisoned=bool(status.poison))
 
     def _trouble(self, worker: _Worker, closed: bool) -> str | None:
         worker.process.join(1 if closed else 0)
         if (code := worker.process.exitcode) is not None:
+            if worker.status.poison:
+                return f"left its process unusable ({worker.status.poison.decode(errors='replace')})"
             names = {-each: each.name for each in signal.Signals}
             return f"was killed by {names.get(code, 'a signal')}" if code < 0 else f"exited with status {code}"
         if closed:
             return "closed its connection"
-        call, due = worker.state[:]
-        # Before the first call it imports the user's file, which may hang. After that, only calls run their code.
-        if call >= 0 and time.monotonic() > due + (0 if call else _GRACE_SECONDS):
+        if worker.is_overdue(self.isolation.timeout):
             return f"{guard.HANG} within {self.isolation.timeout:g} s"
         limit = self.isolation.memory or psutil.virtual_memory().total / 3e9
         with contextlib.suppress(psutil.Error):
@@ -171,7 +205,7 @@ class Pool(Generic[J, R]):
         return None
 
     def _stop(self, worker: _Worker) -> None:
-        """With whatever it has started."""
+        """Kill the `worker` and whatever it has started."""
         with contextlib.suppress(ProcessLookupError, PermissionError, AttributeError):
             os.killpg(worker.process.pid, signal.SIGKILL)
         worker.process.kill()
@@ -181,7 +215,12 @@ class Pool(Generic[J, R]):
 
 
 def _serve(
-    function: Callable[[J], R], jobs: Sequence[J], connection: Connection, state: Any, timeout: float, parent: int
+    function: Callable[[J], R],
+    jobs: Sequence[J],
+    connection: Connection,
+    status: guard.Status,
+    timeout: float,
+    parent: int,
 ) -> None:
     if sys.platform != "win32":
         import resource
@@ -197,10 +236,10 @@ def _serve(
     # Workers share the cores and the GPU: none may spin on the first, or reserve all of the second.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    threading.Thread(target=_leave_with, args=(parent,), daemon=True).start()
+    threading.Thread(target=_report, args=(status, threading.get_ident(), sys._getframe(), parent), daemon=True).start()
     while True:
         job, crashes = connection.recv()
-        guard.watch = guard.Watch(state, timeout, crashes)
+        guard.watch = guard.Watch(status, timeout, crashes)
         try:
             connection.send((None, function(jobs[job])))
         except OracleError as error:
@@ -209,7 +248,17 @@ def _serve(
             connection.send((RuntimeError(f"in a worker:\n{traceback.format_exc()}"), None))
 
 
-def _leave_with(parent: int) -> None:
+def _report(status: guard.Status, thread: int, base: FrameType, parent: int) -> None:
+    """Keep the `status` true of the worker's main `thread`, and end the worker when its `parent` has gone."""
+    last = None
     while os.getppid() == parent:
-        time.sleep(0.5)
+        time.sleep(_POLL_SECONDS)
+        stack = activity.stack_above(sys._current_frames()[thread], base)
+        status.preparing = activity.is_preparing(stack)
+        frame = None if status.in_call else activity.users_frame(stack)
+        if frame is not last:
+            guard.progressed()
+        status.in_formula, last = frame is not None, frame
+        # Frames hold their arrays.
+        del stack
     os.killpg(0, signal.SIGKILL)

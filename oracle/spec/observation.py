@@ -87,12 +87,16 @@ class Offer:
     #: The values that options must be taken to have for it to mean the same as the op.
     pins: Options = field(default_factory=dict)
     limits: Limits = field(default_factory=Limits)
+    #: The flags that its author seems to have forgotten, for a finding to name.
+    missing_flags: tuple[str, ...] = ()
 
 
 class Adapter(ABC):
     """One implementation of one overload of an op: arrays in, values and derivatives out."""
 
     offer: Offer
+    #: Tells it from the other adapters of one job.
+    name = ""
     cost = Cost.NOTHING
     #: Where it runs, for the report.
     runs_on = "cpu"

@@ -17,7 +17,6 @@ import oracle
 from oracle.adapters.user import Implementation
 from oracle.judge.calls import call
 from oracle.ops import find
-from oracle.run.workers import Isolation, Pool
 from oracle.spec.arguments import case_from
 from oracle.spec.dtypes import DType
 from oracle.spec.quantity import VALUE, Mode, Quantity
@@ -167,11 +166,6 @@ def test_optax_gets_the_class_axis(run_snippet):
     measured(optax.softmax_cross_entropy_with_integer_labels, run_snippet, "cross_entropy", arguments)
 
 
-def test_a_function_of_probabilities_alone_is_not_blamed_for_indices():
-    op, soft = find("cross_entropy"), Implementation(lambda x, y: -(y * x.log_softmax(1)).sum(1))
-    assert [soft.adapter(op, overload, None) is not None for overload in op.overloads] == [False, True]
-
-
 @pytest.mark.parametrize(
     ("function", "adapter"),
     [
@@ -269,39 +263,6 @@ def test_a_second_backward_pass_is_made_around_a_reentrant_checkpoint_too(run_sn
     finding = next(each for each in report.findings if "second backward" in " ".join(each.needs))
     printed = run_snippet(finding.repro)
     assert printed["observed"] == finding.observed != pytest.approx(printed["exact"], rel=0.01)
-
-
-WIDENING = """import jax
-import jax.numpy as jnp
-
-jax.config.update("jax_enable_x64", True)
-
-
-def loss(x, y):
-    return ((x.astype(jnp.float64) + 2.0**40) - 2.0**40 - y).astype(x.dtype) ** 2
-"""
-NARROW = """import jax.numpy as jnp
-
-
-def loss(x, y):
-    return (x - y) ** 2 * jnp.ones(())
-"""
-
-
-def test_a_file_keeps_its_64_bit_mode_and_the_next_file_does_not_get_it(tmp_path):
-    jobs = []
-    for name, text in {"wide": WIDENING, "narrow": NARROW}.items():
-        (tmp_path / f"{name}.py").write_text(text)
-        jobs += [f"{tmp_path / name}.py:loss"]
-    results = dict(Pool(squared_error_of, [*jobs, *jobs], Isolation(workers=1)))
-    assert list(results.values()) == [([0.25], "float32")] * 4
-
-
-def squared_error_of(reference):
-    op = find("mse_loss")
-    case = case_from(op, {"input": [1.5], "target": [1.0], "reduction": "none"}, DType.FLOAT32)
-    result = call(Implementation(reference).adapter(op, op.overloads[0], None), case, [VALUE]).results[VALUE]
-    return result.values.tolist(), result.dtype
 
 
 def test_a_paddle_function_is_checked_with_its_derivatives(run_snippet):

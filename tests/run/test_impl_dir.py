@@ -59,3 +59,16 @@ def test_a_folder_with_nothing_to_check_is_refused(tmp_path):
     for folder, message in ((tmp_path, "has no kernel"), (tmp_path / "none", "no folder")):
         with pytest.raises(oracle.OracleError, match=message):
             oracle.compare(impl_dir=folder)
+
+
+@pytest.mark.parametrize(
+    ("folder", "body", "passes"),
+    [
+        ("leaky_relu___default", "(x, slope=0.01):\n    return torch.nn.functional.leaky_relu_(x, slope)", True),
+        ("relu___default", "(x):\n    return x.relu()", False),
+        ("nll_loss2d_forward__default", "(x, y, w, r, i):\n    return torch.zeros(()), None", False),
+    ],
+)
+def test_in_place_operators_and_other_names_of_an_op_are_checked(tmp_path, folder, body, passes):
+    write(tmp_path, folder, f"def {folder}_kernel_impl{body}\n")
+    assert oracle.compare(impl_dir=tmp_path, dtype="float32").exit_code == (0 if passes else 1)

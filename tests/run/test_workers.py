@@ -122,3 +122,58 @@ def test_a_function_that_cannot_reach_a_worker_gets_the_remedy():
 
     with pytest.raises(oracle.OracleError, match=r"name it as FILE\.py:NAME"):
         oracle.compare("hardshrink", lambda x: torch.hardshrink(x), dtype="float32", isolation=oracle.Isolation(1))
+
+
+POISONS = """
+import numpy as np
+
+poisoned = False
+
+
+def shrink(x):
+    global poisoned
+    poisoned |= bool(({when}).any())
+    if poisoned:
+        raise RuntimeError({message!r})
+    return np.where(np.abs(x) <= 0.5, 0, x)
+"""
+
+
+def compared(folder, source, *flags):
+    (folder / "kernel.py").write_text(source)
+    ran = subprocess.run([*COMPARE, "--json", "-", *flags], cwd=folder, capture_output=True, text=True, timeout=120)
+    assert ran.stdout, ran.stderr
+    return ran.returncode, json.loads(ran.stdout)["results"][0]
+
+
+@pytest.mark.parametrize("message", ["CUDA error: device-side assert triggered", "the device has gone"])
+def test_a_valid_call_that_poisons_its_process_is_a_finding_with_its_point(tmp_path, message):
+    code, result = compared(tmp_path, POISONS.format(when="x == 0.5", message=message))
+    (finding,) = result["findings"]
+    assert (code, finding["args"]) == (1, {"input": [0.5]}) and message in finding["cause"]
+
+
+def test_a_device_side_assert_on_invalid_input_is_a_refusal_and_the_check_goes_on(tmp_path):
+    code, result = compared(tmp_path, POISONS.format(when="np.isnan(x)", message="device-side assert triggered"))
+    assert code == 0 and result["points"] > 1000 and "the remaining cases" not in result["uncovered"]
+    assert "device-side assert" in result["uncovered"]["NaN and infinite inputs"]
+
+
+def test_a_dead_gpu_in_the_callers_own_process_gets_the_remedy():
+    def asserts(x):
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    with pytest.raises(oracle.OracleError, match="Isolation"):
+        oracle.compare("relu", asserts, framework="numpy", dtype="float32")
+
+
+def test_an_import_inside_a_call_is_not_charged_to_it(tmp_path):
+    (tmp_path / "slow_to_import.py").write_text("import time\ntime.sleep(3)\n")
+    assert finished(start(tmp_path, "import slow_to_import", "--json", "-", "--timeout", "1.5"))[0] == 0
+
+
+def test_a_formula_that_loops_is_stopped(tmp_path):
+    (tmp_path / "ops.py").write_text("import oracle\n@oracle.define\ndef spin(x):\n    while True:\n        pass\n")
+    command = [*COMPARE[:4], "ops.py:spin", "--impl", "numpy:negative", "--dtype", "float64", "--timeout", "1"]
+    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert ran.returncode == 2 and "formula did not return within 1 s" in ran.stderr

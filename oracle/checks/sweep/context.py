@@ -24,7 +24,6 @@ from oracle.ops import OPS
 from oracle.report.results import Result
 from oracle.run.job import NotOffered, grader_of
 from oracle.run.request import resolve_op
-from oracle.spec import guard
 from oracle.spec.case import Case
 from oracle.spec.dtypes import Array
 from oracle.spec.observation import Failure
@@ -33,8 +32,6 @@ from oracle.spec.units import COTANGENT, Units, divisor
 
 #: The points of a spread: enough to meet every other binade of float32.
 _SPREAD = 256
-#: More calls than getting ready can take.
-_FIRST_CALL = 1 << 20
 
 
 class SweepContext:
@@ -177,7 +174,4 @@ def context_of(sweep_plan: SweepPlan) -> SweepContext:
     if sweep_plan.token not in _kept:
         _kept.clear()
         _kept[sweep_plan.token] = SweepContext(sweep_plan)
-    if guard.watch:
-        # Crashes are known by the number of their call, which must not depend on whether the context was at hand.
-        guard.watch.calls = _FIRST_CALL
     return _kept[sweep_plan.token]

@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
+from oracle.adapters.loading import users_modules
+
 #: In place of a digest: what the process read from the file is not known.
 UNKNOWN = ""
 #: The program that started the run, and what torch.compile writes from other sources.
@@ -22,7 +24,7 @@ class Sources:
 
     def imported(self, also: Iterable[str] = ()) -> dict[str, str]:
         """A digest of each file that has been imported by now, and of those in `also`."""
-        modules = (module for name, module in list(sys.modules.items()) if not name.startswith(_IGNORED))
+        modules = (module for name, module in (users_modules() | sys.modules).items() if not name.startswith(_IGNORED))
         # Not by attribute, which would wake lazy modules.
         paths = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
         for path in (*paths, *also):

@@ -1,0 +1,54 @@
+"""Recognise a sound function that is being called in a way that it does not expect, and say how to call it."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from oracle.adapters.overloads import Trial
+from oracle.errors import OracleError
+from oracle.spec.case import Case
+from oracle.spec.observation import Failure, Reading, Why
+from oracle.spec.op import class_axis
+from oracle.spec.units import COTANGENT
+
+
+def reduction_flags(trial: Trial) -> tuple[str, ...]:
+    """For a function that returns one number, which is taken for a mean: the flag to pass if it is something else.
+
+    It is never assumed, since a mean that lacks its division is a fault.
+    """
+    case, count = trial.case, len(trial.case.units)
+    if not isinstance(trial.result, Reading) or not case.batch:
+        return ()
+    twice, mean = case.units.take(np.arange(2 * count) % count), float(trial.result.values)
+    longer, *others = case.batch
+    probes = {"sum": ((2 * longer, *others), 2), "batchmean": ((2, count), count)}
+    for name, (batch, factor) in probes.items():
+        if name in case.overload.options["reduction"].values and mean:
+            result = trial.adapter.sample(case.with_units(twice, batch))
+            total = result.values.item() if isinstance(result, Reading) and result.array.size == 1 else math.nan
+            # The margin is for bfloat16. A mean would be off by half or more.
+            if math.isclose(total, factor * mean, rel_tol=0.1):
+                return (f"--set reduction={name}",)
+    return ()
+
+
+def refuse_classes_last(trial: Trial, plain: Case) -> None:
+    """Raise `OracleError` if the `trial` failed only because the function takes (batch, sequence, classes) logits.
+
+    `plain` is an ordinary call on (rows, classes).
+    """
+    overload = plain.overload
+    if overload.main.axes is not class_axis or not isinstance(trial.result, Failure) or len(plain.batch) != 1:
+        return
+    if trial.result.why is not Why.RAISED or plain.batch[0] == plain.units.width:
+        return
+    batched = {key: x[None] for key, x in plain.tensors.items() if not plain.shared(key)}
+    case = replace(plain, arrays={**plain.tensors, **batched, COTANGENT: np.ones(())}, as_written=True)
+    result = trial.adapter.sample(case)
+    if isinstance(result, Reading) and result.array.shape in ((), plain.batch, (1, *plain.batch)):
+        raise OracleError(
+            "the function takes (batch, sequence, vocabulary) logits, and this op has its classes on axis 1; "
+            "check `lambda logits, labels: f(logits[None], labels[None])` with --limit ndim=2"
+        )

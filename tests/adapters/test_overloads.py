@@ -1,0 +1,143 @@
+"""A function may lack an overload, but a slip in code that it has for one is a fault."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+import torch
+import torch.nn.functional as F
+
+import oracle
+from oracle.adapters.user import Implementation
+from oracle.ops import find
+
+
+def picked(x, y):
+    return -x.log_softmax(1).gather(1, y[:, None])[:, 0]
+
+
+def asserts(x, y):
+    assert y.dtype == torch.int64
+    return picked(x, y)
+
+
+def raises(x, y):
+    if y.is_floating_point():
+        raise NotImplementedError("soft labels")
+    return picked(x, y)
+
+
+def flattens(x, y):
+    if y.ndim > 1:
+        y = y.reshape(-1)
+    return F.nll_loss(x.log_softmax(1), y)
+
+
+def falls_through(x, y):
+    if y.ndim == 1:
+        loss = picked(x, y)
+    return loss
+
+
+def truncates(x, y):
+    return picked(x, y.reshape(-1)[: len(x)].long())
+
+
+def mistyped(x, y):
+    if y.is_floating_point():
+        return -(y * x.logsoftmax(1)).sum(1)
+    return picked(x, y)
+
+
+def wrong_axis(x, y):
+    return -(y * x.log_softmax(1)).sum(2) if y.is_floating_point() else picked(x, y)
+
+
+def unsummed(x, y):
+    return -(y * x.log_softmax(1)) if y.is_floating_point() else picked(x, y)
+
+
+def unassigned(x, y):
+    if y.is_floating_point():
+        los = -(y * x.log_softmax(1)).sum(1)  # noqa: F841
+    else:
+        loss = picked(x, y)
+    return loss
+
+
+def mistyped_for_indices(x, y):
+    return -(y * x.log_softmax(1)).sum(1) if y.is_floating_point() else picked(x, y.lng())
+
+
+@jax.jit
+def jitted(x, y):
+    return -jnp.take_along_axis(jax.nn.log_softmax(x), y[:, None], 1)[:, 0]
+
+
+@jax.jit
+def jitted_and_mistyped(x, y):
+    return -(y * jax.nn.logsoftmax(x)).sum(1) if y.ndim == 2 else jitted(x, y)
+
+
+def offered(function, op="cross_entropy"):
+    op = find(op)
+    return [Implementation(function).adapter(op, overload, None) is not None for overload in op.overloads]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(picked, asserts, raises, flattens, falls_through, truncates, jitted),
+        optax.softmax_cross_entropy_with_integer_labels,
+    ],
+)
+def test_a_function_for_indices_alone_is_not_asked_for_probabilities(function):
+    assert offered(function) == offered(function) == [True, False]
+
+
+def test_a_function_for_probabilities_alone_is_not_asked_for_indices():
+    assert offered(lambda x, y: -(y * x.log_softmax(1)).sum(1)) == [False, True]
+
+
+@pytest.mark.parametrize(
+    "function", [F.cross_entropy, mistyped, wrong_axis, unsummed, unassigned, mistyped_for_indices, jitted_and_mistyped]
+)
+def test_a_function_with_code_for_both_is_asked_for_both(function):
+    assert offered(function) == offered(function) == [True, True]
+
+
+def test_an_option_that_chooses_an_overload_may_be_declined_but_not_mistyped():
+    def declines(x, approximate="none"):
+        assert approximate == "none"
+        return F.gelu(x)
+
+    def slips(x, approximate="none"):
+        return F.gelu(x) if approximate == "none" else x * x.tahn()
+
+    assert (offered(declines, "gelu"), offered(slips, "gelu")) == ([True, False], [True, True])
+
+
+@pytest.mark.parametrize(
+    ("op", "function", "flags"),
+    [
+        ("mse_loss", lambda x, y: ((x - y) ** 2).sum(), ("--set reduction=sum",)),
+        ("mse_loss", lambda x, y: ((x - y) ** 2).mean(), ()),
+        ("kl_div", lambda x, y: F.kl_div(x, y, reduction="batchmean"), ("--set reduction=batchmean",)),
+    ],
+)
+def test_an_undeclared_reduction_is_recognised(op, function, flags):
+    assert Implementation(function).adapter(find(op), find(op).overloads[0], None).offer.missing_flags == flags
+
+
+def test_a_function_of_batch_sequence_vocabulary_logits_is_told_how_to_be_checked():
+    def causal(logits, labels):
+        _, _, vocabulary = logits.shape
+        return F.cross_entropy(logits.reshape(-1, vocabulary), labels.reshape(-1))
+
+    with pytest.raises(oracle.OracleError, match=r"logits\[None\]"):
+        oracle.compare("cross_entropy", causal, dtype="float32")
+
+
+def test_a_tuple_result_gets_the_remedy():
+    (finding,) = oracle.compare("relu", lambda x: (x.relu(), None), dtype="float32").findings
+    assert "returns the loss alone" in finding.cause
