@@ -13,11 +13,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import oracle
-
 #: These cannot be imported twice, even where they are run from a checkout.
 _LIBRARIES = frozenset({"__main__", "jax", "jaxlib", "numpy", "optax", "oracle", "paddle", "torch", "triton"})
-_OWN_FOLDERS = [Path(each).resolve() for each in (sysconfig.get_path("stdlib"), oracle.__path__[0])]
+_OWN_FOLDERS = [Path(each).resolve() for each in (sysconfig.get_path("stdlib"), Path(__file__).parents[1])]
 
 
 @cache

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from oracle.adapters.framework import Call, Framework, Wrapper, passed_through, raising_module
+from oracle.adapters.jax.compilations import remembered
 from oracle.errors import OracleError, summary
 from oracle.lazy import x64_is_on
 from oracle.spec.case import Case, Variant
@@ -96,7 +97,7 @@ class Jax(Framework):
         filtering = jax.config.jax_traceback_filtering  # type: ignore[attr-defined]
         jax.config.update("jax_traceback_filtering", "off")
         try:
-            with jax.enable_x64(x64_is_on() or _has_float64(case)), jax.default_device(self.placement):
+            with jax.enable_x64(x64_is_on() or _has_float64(case)), jax.default_device(self.placement), remembered():
                 yield
         finally:
             jax.config.update("jax_traceback_filtering", filtering)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import oracle
+from oracle import store
 from oracle.expect import cache
 
 
@@ -17,16 +18,16 @@ def root(tmp_path, monkeypatch):
     monkeypatch.setenv("LOSS_ORACLE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(cache, "_WORTH_SECONDS", -1)
     yield tmp_path / "cache"
-    cache._store.cache_clear()
+    store._store.cache_clear()
 
 
 def computed(size=3, key="key"):
     """Whether a new process would have to compute the result, which must be right either way."""
     calls, exact = [], np.arange(size) / 3
     assert np.array_equal(cache.remember(key, [exact], lambda: calls.append(1) or exact), exact)
-    if (store := cache._store(cache.directory())) is not None:
-        store.close()
-    cache._store.cache_clear()
+    if (opened := store._store(store.directory())) is not None:
+        opened.close()
+    store._store.cache_clear()
     return bool(calls)
 
 

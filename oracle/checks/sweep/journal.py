@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from oracle import store
 from oracle.adapters.user import Implementation
 from oracle.checks.sweep.distribution import POINT, RUN, Distribution
 from oracle.checks.sweep.plan import SweepPlan
 from oracle.checks.sweep.shard import Miss, ShardResult
 from oracle.checks.sweep.sources import UNKNOWN
 from oracle.errors import OracleError
-from oracle.expect import cache
 from oracle.files import write_atomically
 from oracle.ops import OPS
 from oracle.report.report import environment
@@ -36,7 +36,7 @@ class Journal:
     def __init__(self, sweep_plans: Sequence[SweepPlan], path: str | Path | None) -> None:
         """Without a `path`, it is kept in the cache, and a sweep goes on even if that cannot be written."""
         self._settings, self._required = _digest(_settings(sweep_plans).encode()), path is not None
-        root = cache.directory()
+        root = store.directory()
         self._path = Path(path) if path is not None else root and root / "sweeps" / self._settings.decode()
         self.sources: dict[str, str] = {}
         #: By survey.
