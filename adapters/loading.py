@@ -16,7 +16,7 @@ from typing import Any
 
 from oracle.adapters import state
 from oracle.adapters.frameworks import is_a
-from oracle.adapters.modules import OwnModules, is_users_file
+from oracle.adapters.modules import SOURCES_READ, OwnModules, is_users_file
 from oracle.adapters.state import State
 from oracle.errors import OracleError, summary, unknown
 
@@ -178,6 +178,7 @@ def _shown(path: Path) -> str:
 
 
 def _run_file(path: Path, modules: OwnModules) -> ModuleType:
+    SOURCES_READ.add(path)
     content = modules.sources[path] = path.read_bytes()
     # The name is made from the path, so that two files never clash.
     name = f"_oracle_user_{hashlib.sha256(bytes(path)).hexdigest()[:16]}"

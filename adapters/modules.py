@@ -16,6 +16,8 @@ from typing import Any
 #: These cannot be imported twice, even where they are run from a checkout.
 _LIBRARIES = frozenset({"__main__", "jax", "jaxlib", "numpy", "optax", "oracle", "paddle", "torch", "triton"})
 _OWN_FOLDERS = [Path(each).resolve() for each in (sysconfig.get_path("stdlib"), Path(__file__).parents[1])]
+#: Every source file of the user's that this process has tried to import.
+SOURCES_READ: set[Path] = set()
 
 
 @cache
@@ -120,6 +122,7 @@ class OwnModules:
         return spec
 
     def _note_source(self, source: Path, bytecode: str | None) -> None:
+        SOURCES_READ.add(source)
         with contextlib.suppress(OSError):
             self.sources[source] = source.read_bytes()
             # Python's own test of its bytecode misses an edit that keeps the file's size and falls in the same second.

@@ -12,6 +12,7 @@ import typer
 
 from oracle import cli
 from oracle.cli.command import Command
+from oracle.cli.outputs import print_error
 from oracle.errors import OracleError
 from oracle.run.garbage import rare_collections
 
@@ -55,7 +56,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _refuse(message: str) -> int:
-    from oracle.render.console import printable
-
-    print(f"error: {' '.join(printable(message).split())}", file=sys.stderr)
+    print_error(message)
     return 2

@@ -113,3 +113,10 @@ def emit(view: Callable[[], Any], json: str | None, document: Callable[[], str])
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
     Console(highlight=False).print(view(), crop=False)
+
+
+def print_error(message: str) -> None:
+    """Print the `message` as one line on standard error."""
+    from oracle.render.console import printable
+
+    print(f"error: {' '.join(printable(message).split())}", file=sys.stderr)

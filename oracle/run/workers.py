@@ -13,13 +13,15 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from types import FrameType
 from typing import Any, Generic, TypeVar
 
 import psutil
 
+from oracle.adapters.modules import SOURCES_READ
 from oracle.errors import OracleError, summary
 from oracle.run import activity
 from oracle.spec import guard
@@ -50,9 +52,23 @@ class Isolation:
     memory: float | None = None
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
+        for name, value in (("workers", self.workers), ("timeout", self.timeout), ("memory", self.memory)):
             if value is not None and not value > 0:
                 raise OracleError(f"{name} cannot be {value}; give a number above 0")
+
+
+@dataclass(frozen=True)
+class WarmIsolation(Isolation):
+    """Its workers outlive each pool and serve the next, with their imports and compilations, until `close`."""
+
+    idle: list["_Worker"] = field(default_factory=list)
+    #: The user's source files that any of the workers has read.
+    sources: set[Path] = field(default_factory=set)
+
+    def close(self) -> None:
+        """Stop the workers."""
+        while self.idle:
+            self.idle.pop().stop()
 
 
 @dataclass
@@ -64,6 +80,8 @@ class _Worker:
     group: Hashable = None
     #: It has finished a job, which may have left damage or garbage behind.
     used: bool = False
+    #: It was started by an earlier pool, and so does not hold this pool's jobs.
+    inherited: bool = False
     #: The step that it was last seen in, when that was, and the seconds that the step has spent working and preparing.
     step: int = -1
     seen_at: float = 0
@@ -83,6 +101,14 @@ class _Worker:
         limit = timeout * max(1, status.allowance)
         return self.working > limit or self.preparing > _PREPARING_FACTOR * limit + _PREPARING_SECONDS
 
+    def stop(self) -> None:
+        """Kill it and whatever it has started."""
+        with contextlib.suppress(ProcessLookupError, PermissionError, AttributeError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.kill()
+        self.process.join()
+        self.connection.close()
+
 
 @dataclass
 class Pool(Generic[J, R]):
@@ -99,7 +125,9 @@ class Pool(Generic[J, R]):
         self._groups = [self.group(job) for job in self.jobs]
         self._waiting = list(range(len(self.jobs)))
         self._crashes: dict[int, dict[int, guard.Crash]] = {}
-        self._workers: list[_Worker] = []
+        self._warm = self.isolation if isinstance(self.isolation, WarmIsolation) else WarmIsolation()
+        self._workers = self._warm.idle.copy()
+        self._warm.idle.clear()
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         size = self.isolation.workers or min(cores, _MOST_WORKERS)
         try:
@@ -111,7 +139,10 @@ class Pool(Generic[J, R]):
                     yield from self._attend(worker, worker.connection in ready)
         finally:
             for worker in list(self._workers):
-                self._stop(worker)
+                if self._warm is self.isolation and worker.job is None:
+                    self._warm.idle.append(replace(worker, inherited=True))
+                else:
+                    self._stop(worker)
 
     def _assign(self, size: int) -> None:
         while self._waiting:
@@ -131,7 +162,8 @@ class Pool(Generic[J, R]):
             worker.status.call, worker.step = 0, -1
             # If it has died meanwhile, that is seen when it is attended to.
             with contextlib.suppress(ConnectionError):
-                worker.connection.send((worker.job, self._crashes.get(worker.job, {})))
+                task = (self.function, self.jobs[worker.job]) if worker.inherited else worker.job
+                worker.connection.send((task, self._crashes.get(worker.job, {})))
 
     def _start(self) -> _Worker:
         # Forking saves the imports, but is not safe once a framework has started its threads.
@@ -155,7 +187,8 @@ class Pool(Generic[J, R]):
         assert job is not None
         if ready:
             with contextlib.suppress(EOFError, ConnectionError):
-                error, result = worker.connection.recv()
+                error, result, sources = worker.connection.recv()
+                self._warm.sources.update(sources)
                 worker.job, worker.used = None, True
                 if error:
                     raise error
@@ -205,12 +238,7 @@ class Pool(Generic[J, R]):
         return None
 
     def _stop(self, worker: _Worker) -> None:
-        """Kill the `worker` and whatever it has started."""
-        with contextlib.suppress(ProcessLookupError, PermissionError, AttributeError):
-            os.killpg(worker.process.pid, signal.SIGKILL)
-        worker.process.kill()
-        worker.process.join()
-        worker.connection.close()
+        worker.stop()
         self._workers.remove(worker)
 
 
@@ -238,14 +266,15 @@ def _serve(
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     threading.Thread(target=_report, args=(status, threading.get_ident(), sys._getframe(), parent), daemon=True).start()
     while True:
-        job, crashes = connection.recv()
+        task, crashes = connection.recv()
+        apply, job = (function, jobs[task]) if isinstance(task, int) else task
         guard.watch = guard.Watch(status, timeout, crashes)
         try:
-            connection.send((None, function(jobs[job])))
+            connection.send((None, apply(job), SOURCES_READ))
         except OracleError as error:
-            connection.send((OracleError(str(error)), None))
+            connection.send((OracleError(str(error)), None, SOURCES_READ))
         except Exception:
-            connection.send((RuntimeError(f"in a worker:\n{traceback.format_exc()}"), None))
+            connection.send((RuntimeError(f"in a worker:\n{traceback.format_exc()}"), None, SOURCES_READ))
 
 
 def _report(status: guard.Status, thread: int, base: FrameType, parent: int) -> None:

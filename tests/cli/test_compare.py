@@ -89,6 +89,7 @@ def test_looking_around_imports_no_framework(arguments):
         ("compare ctc_loss --set blank=50", "no valid index"),
         ("compare ctc_loss --set input_lengths=900", "no valid index or length"),
         ("compare nll_loss --set ignore_index=99999999999999999999", "64 bits"),
+        ("compare bce --watch", "no file of yours to watch"),
         ("compare bce --order 3", "use 1 or 2"),
         ("compare bce --like torch --like jax", "--like is given twice"),
         ("compare bce --like torch,jax", "takes one backend"),

@@ -26,20 +26,22 @@ class GeneratedCall:
 
     @property
     def valid(self) -> bool:
+        """Whether it breaks no constraint."""
         return self.breaks is None
 
     @property
     def empty(self) -> bool:
+        """Whether its first tensor has no elements."""
         return 0 in self.tensors[self.overload.main.name].shape
 
     @property
     def all_options(self) -> dict[str, Scalar]:
-        """With the defaults of those that are not passed."""
+        """The options, with the defaults of those that are not passed."""
         return {**self.overload.defaults, **self.options}
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """By name, in the op's order. ATen's backward ops have no defaults, so an absent tensor is None there."""
+        """All the arguments by name, in the op's order. In an ATen backward op, an absent tensor is None."""
         given = {**self.tensors, **self.options}
         names = (each.name for each in self.overload.parameters)
         return {name: given.get(name) for name in names if name in given or self.overload.backward}
@@ -52,6 +54,7 @@ class GeneratedCall:
 
     @property
     def kwargs(self) -> dict[str, Any]:
+        """The arguments that are not in `args`."""
         return dict(itertools.islice(self.arguments.items(), len(self.args), None))
 
     @property
@@ -63,7 +66,7 @@ class GeneratedCall:
         )
 
     def __repr__(self) -> str:
-        return f"Sample({self.signature}{f'; breaks {self.breaks}' * (not self.valid)})"
+        return f"Sample({self.signature})" if self.valid else f"Sample({self.signature}; breaks {self.breaks})"
 
 
 def _dtype_name(tensor: Any) -> str:

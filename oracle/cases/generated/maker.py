@@ -21,6 +21,8 @@ _IGNORED = 0.2
 
 
 class Presence(Enum):
+    """Whether a tensor is passed, and in which shape."""
+
     ABSENT = auto()
     WHOLE = auto()
     #: With fewer axes than the batch, or with axes of size 1.
@@ -29,6 +31,8 @@ class Presence(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Recipe:
+    """All that is chosen about a call, but for the values in its tensors."""
+
     dtype: DType
     #: The options that are passed, and all of them.
     passed: Options
@@ -54,10 +58,13 @@ def placed(tensor: Tensor, batch: Shape, sizes: Mapping[str, int], options: Opti
 
 
 class Maker:
+    """Fills recipes with values."""
+
     def __init__(self, scope: Scope, rng: random.Random) -> None:
         self._overload, self._pins, self._pool = scope.overload, scope.pins, ValuePool(rng)
 
     def sample(self, recipe: Recipe) -> GeneratedCall:
+        """A call that follows the `recipe`."""
         overload, tensors = self._overload, dict[str, Array]()
         for name, batch in recipe.batches.items():
             tensors[name] = self._tensor(overload.tensors[name], batch, recipe, tensors)
@@ -89,7 +96,7 @@ class Maker:
         return np.array(unflatten(tensor, units, batch, recipe.options), order="C")
 
     def _units(self, recipe: Recipe, tensors: Mapping[str, Array]) -> dict[str, Array]:
-        """As the functions of a spec take them: with one batch axis, and reals as float64."""
+        """The `tensors` as the functions of a spec take them: with one batch axis, and reals as float64."""
         specs = self._overload.tensors
         return {
             name: flatten(specs[name], x.astype(float) if specs[name].real else x, recipe.batch, recipe.options)

@@ -1,4 +1,7 @@
-"""Values for tensors. They are drawn in bulk and handed out in slices: a draw costs more than a whole sample may."""
+"""Values for the generator's tensors. They come from `values.ordinary`, as those of every other case do.
+
+They are drawn in bulk and handed out in slices, because one draw takes longer than all the rest of a sample.
+"""
 
 import math
 import random
@@ -17,19 +20,21 @@ _SPECIAL = 0.08
 
 
 class ValuePool:
+    """Keeps a supply of values for each domain and dtype."""
+
     def __init__(self, rng: random.Random) -> None:
         self.rng = np.random.default_rng(rng.getrandbits(64))
-        self._shelves: dict[tuple[int, int, int], Array] = {}
+        self._supplies: dict[tuple[int, int, int], Array] = {}
 
     def reals(self, domain: Interval, dtype: DType, shape: Shape) -> Array:
-        """In the domain, once rounded to the dtype. Distributions lie along the last axis."""
+        """An array of the `shape` and `dtype` with values in the `domain`. Distributions lie along its last axis."""
         row, size = shape[-1] if domain.simplex else 1, math.prod(shape)
-        # By identity: hashing a dataclass and an enum would take longer than all the rest.
-        shelf = self._shelves.get(key := (id(domain), id(dtype), row))
-        if shelf is None or len(shelf) < size:
-            shelf = self._draw(domain, dtype, row, max(size, _BULK))
-        self._shelves[key] = shelf[size:]
-        return shelf[:size].reshape(shape).copy()
+        # The key holds identities, because hashing a dataclass and an enum would take longer than all the rest.
+        supply = self._supplies.get(key := (id(domain), id(dtype), row))
+        if supply is None or len(supply) < size:
+            supply = self._draw(domain, dtype, row, max(size, _BULK))
+        self._supplies[key] = supply[size:]
+        return supply[:size].reshape(shape).copy()
 
     def _draw(self, domain: Interval, dtype: DType, row: int, size: int) -> Array:
         drawn = values.ordinary(domain, self.rng, (-(-size // row), row)).ravel()

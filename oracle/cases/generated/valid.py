@@ -16,18 +16,18 @@ from oracle.spec.op import Batching, Option, Options, Scalar, Shape, Tensor
 _MOST_AXES = 6
 #: One sample in this many is empty.
 _EMPTY_EVERY = 12
-#: An op with few settings still has many shapes.
+#: The default count is at least this, because an op with few settings still has many shapes.
 _FEWEST = 48
 #: The largest axis for each number of batch axes, which keeps a sample to a few dozen units.
 _LARGEST = (1, 24, 7, 5, 4, 3, 3)
-#: Cores are one of this many widths until the signatures run out, and never wider than the second number.
+#: Rows have one of the first `_WIDTHS` widths until the signatures run out, and are never wider than `_WIDEST`.
 _WIDTHS, _WIDEST = 7, 64
 #: After this many repeats in a row, there is taken to be no new signature left.
 _EXHAUSTED = 2000
 
 
 def spellings(option: Option) -> list[Scalar]:
-    """Its values; and for a real number, also as an int and as a bool, which libraries parse by other paths."""
+    """The `option`'s values. A real one is also given as an int and a bool, which libraries parse by other paths."""
     found = list(option.values)
     if option.domain:
         whole = [int(each) for each in found if isinstance(each, float) and each.is_integer()] or [1, 2]
@@ -37,6 +37,8 @@ def spellings(option: Option) -> list[Scalar]:
 
 
 class ValidCalls:
+    """An iterable of calls within a scope, in the given dtypes. A row is one choice of each of a call's settings."""
+
     def __init__(self, scope: Scope, dtypes: Sequence[DType]) -> None:
         self._scope, self._overload = scope, scope.overload
         self._rng = random.Random(f"{scope.seed} {scope.overload.label}")
@@ -82,8 +84,10 @@ class ValidCalls:
         needed = not tensor.optional or tensor.name in (*scope.always, *scope.pins)
         if not needed and tensor.name not in scope.free:
             return [Presence.ABSENT]
-        broadcast = [Presence.BROADCAST] * (tensor.batching in (Batching.BROADCAST, Batching.ONE_AXIS))
-        return [*[Presence.ABSENT] * (not needed), Presence.WHOLE, *broadcast]
+        presences = [Presence.WHOLE] if needed else [Presence.ABSENT, Presence.WHOLE]
+        if tensor.batching in (Batching.BROADCAST, Batching.ONE_AXIS):
+            presences.append(Presence.BROADCAST)
+        return presences
 
     def _passed(self, row: Row) -> Options:
         chosen = zip(self._options.items(), row[2:], strict=False)
@@ -123,7 +127,7 @@ class ValidCalls:
                 yield row
 
     def _new_recipe(self, row: Row, empty: bool, growth: int) -> Recipe | None:
-        """None if its signature has been made before."""
+        """The `row` with sizes drawn for it, or None if that signature has been made before."""
         overload, uniform = self._overload, self._rng.random
         rank, passed = self._levels[1][row[1]], self._passed(row)
         largest = _LARGEST[rank] + (growth >> max(rank - 1, 0))

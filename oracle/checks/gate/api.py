@@ -135,7 +135,10 @@ def diff(before: Report | str | Path, after: Report | str | Path) -> GateReport:
     changes = [*_unmatched(runs, known)]
     for run in runs:
         found = changes_in(run, known.get(run.key), other_release="loss-oracle" in moved)
-        changes += [*found, *_other_verdicts(run, known.get(run.key, Record()), {each.quantity for each in found})]
+        changes += [
+            *found,
+            *_other_verdicts(run, known.get(run.key, Record(*run.key, {})), {each.quantity for each in found}),
+        ]
     return GateReport(new, _ordered(changes), tuple(notes), environment=moved, command="diff")
 
 

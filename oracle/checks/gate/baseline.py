@@ -17,7 +17,7 @@ from oracle.spec.literals import strict
 SCHEMA = 2
 #: The record of torch and jax on the core losses.
 SHIPPED = Path(__file__).with_name("core.json")
-_REMEDY = "restore it from version control, or delete it and run `gate --update`"
+_REMEDY = "correct it or restore it from version control; or delete it, with its reasons, and run `gate --update`"
 #: The tables under these keys, and the regions in `errors`, take one line each.
 _ONE_LINE = ("settings", "call")
 

@@ -39,6 +39,8 @@ _SPELLINGS = {"ops": "op", "backends": "backend", "impls": "impl", "dtypes": "dt
 
 @dataclass(frozen=True)
 class Check:
+    """One `[[tool.oracle.check]]`, or one function of a check that lists several."""
+
     #: Where it is written, for messages.
     place: str
     #: Keyword arguments of `oracle.compare`.
@@ -58,6 +60,8 @@ class Check:
 
 @dataclass(frozen=True)
 class Config:
+    """The checks that the gate makes, and where their baseline is."""
+
     #: None for the checks that run without a configuration.
     path: Path | None
     baseline: Path
@@ -65,12 +69,15 @@ class Config:
 
     @property
     def root(self) -> Path:
-        """Relative paths start here."""
+        """The folder where relative paths start."""
         return self.path.parent if self.path else Path.cwd()
 
 
 def load_config(path: str | Path | None = None, start: Path | None = None) -> Config:
-    """The named file's table; else that of the nearest pyproject.toml that has one; else the core losses."""
+    """The configuration in the file at `path`, or else in the nearest pyproject.toml at or above `start` that has one.
+
+    With neither, it is that of the core losses.
+    """
     start = start or Path.cwd()
     for candidate in [Path(path).absolute()] if path else _pyprojects(start):
         if (table := _table(candidate)) is not None:
@@ -95,7 +102,7 @@ def _table(path: Path) -> Any:
         raise OracleError(f"{path} is not valid TOML: {error}; mend it") from None
     tools = document["tool"] if isinstance(document.get("tool"), dict) else {}
     if "oracle" not in tools:
-        # Else a slip of the pen would check the core losses, and pass, in place of the user's own.
+        # Otherwise a misspelt table would check the core losses in place of the user's own, and pass.
         others = {key: value for key, value in document.items() if key != "tool" and isinstance(value, dict)}
         near = [f"tool.{key}" for key in tools if difflib.get_close_matches(key.lower(), ["oracle"], cutoff=0.7)]
         near += [key for key in others if key.lower() == "oracle"]

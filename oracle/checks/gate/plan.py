@@ -46,7 +46,7 @@ def jobs_of(config: Config, records: Mapping[Key, Record]) -> list[CheckJob]:
             if key in found:
                 places = " and ".join(dict.fromkeys([found[key].check.place, check.place]))
                 raise OracleError(f"{key} is checked twice, by {places}; remove one, or give each its own name")
-            found[key] = CheckJob(key, job, check, stored_witnesses(records.get(key)))
+            found[key] = CheckJob(key, job, check, stored_witnesses(records[key]) if key in records else ())
     return list(found.values())
 
 

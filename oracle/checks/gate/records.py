@@ -68,17 +68,17 @@ def scores(sizes: np.ndarray) -> np.ndarray:
 class Record(_Stored, frozen=True):
     """What is accepted of one run."""
 
-    op: str = ""
-    subject: str = ""
-    dtype: str = ""
+    op: str
+    subject: str
+    dtype: str
+    #: By quantity: its verdict, and how many points were checked.
+    verdicts: dict[str, Verdict]
+    points: dict[str, int] = {}
     settings: dict[str, Any] = {}
     #: These three are the digests of `Evidence`. Schema 1 has none.
     cases: str = ""
     machine: str = ""
     bits: str = ""
-    #: By quantity: its verdict, and how many points were checked.
-    verdicts: dict[str, Verdict] = {}
-    points: dict[str, int] = {}
     #: What was left out, and of which of the checked quantities.
     unchecked: dict[str, tuple[str, ...]] = {}
     #: By quantity, how many calls of each kind gave no numbers.

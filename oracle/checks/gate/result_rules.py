@@ -32,9 +32,9 @@ _NOISY, _FEW = 1 / 4, 32
 _THREE_DIGITS = 0.005
 
 
-def stored_witnesses(record: Record | None) -> list[Witness]:
+def stored_witnesses(record: Record) -> list[Witness]:
     """The calls that `result_changes` needs to have been made again for this `record`."""
-    return [(entry.quantity, call) for entry, call, _ in _stored(record or Record())]
+    return [(entry.quantity, call) for entry, call, _ in _stored(record)]
 
 
 def _stored(record: Record) -> Iterator[tuple[Entry, dict[str, object], tuple[float, ...]]]:

@@ -24,7 +24,7 @@ from oracle.ops import OPS
 from oracle.report.report import environment
 
 _MAGIC = b"loss-oracle sweep 1"
-#: Saving takes a hundredth of the time at most, unless that would leave this many seconds unsaved.
+#: Saves are this many times as far apart as one save takes, but never more than `_MOST_SECONDS`.
 _SPACING, _MOST_SECONDS = 100, 2
 #: Variables that choose what is imported, or which kernels a framework runs.
 _VARIABLES = ("PYTHONPATH", "ATEN_", "CUDA_VISIBLE", "DNNL_", "FLAGS_", "JAX_", "MKL_", "ONEDNN_", "TORCH", "XLA_FLAGS")
@@ -34,18 +34,20 @@ class Journal:
     """The file has a line with the settings' digest, one with a checksum, and then JSON."""
 
     def __init__(self, sweep_plans: Sequence[SweepPlan], path: str | Path | None) -> None:
-        """Without a `path`, it is kept in the cache, and a sweep goes on even if that cannot be written."""
+        """The journal of the `sweep_plans` at `path`. With no path it is in the cache, and may fail to be written."""
         self._settings, self._required = _digest(_settings(sweep_plans).encode()), path is not None
         root = store.directory()
         self._path = Path(path) if path is not None else root and root / "sweeps" / self._settings.decode()
+        #: A digest of each imported file, by its path.
         self.sources: dict[str, str] = {}
-        #: By survey.
+        #: For each plan, a digest of the implementation's results on a few inputs.
         self.behaviours: dict[str, str] = {}
-        #: By survey and shard, as JSON.
+        #: Each finished shard as JSON, by the numbers of its plan and of itself.
         self._shards: dict[str, str] = {}
         self._due = 0.0
 
     def load(self) -> None:
+        """Read the saved progress, if there is any. A damaged file is forgotten, and a foreign one is refused."""
         if self._path is None or not self._path.exists():
             return
         try:
@@ -74,15 +76,17 @@ class Journal:
         return b"%s %s" % (_MAGIC, self._settings)
 
     def forget(self, reason: str) -> None:
+        """Drop the saved progress, and tell the user the `reason`."""
         print(f"starting over: the saved progress {reason}", file=sys.stderr)
         self.sources, self.behaviours, self._shards = {}, {}, {}
 
     def finished(self, sweep_plan: int) -> dict[int, ShardResult]:
+        """The results of the finished shards of the plan with the number `sweep_plan`, by shard."""
         keys = {key: tuple(map(int, key.split())) for key in self._shards}
         return {shard: _decoded(json.loads(self._shards[key])) for key, (at, shard) in keys.items() if at == sweep_plan}
 
     def watch(self, sources: Mapping[str, str]) -> None:
-        """Processes load the implementation at different times, and all must have found the same."""
+        """Note the digests of a worker's `sources`. Workers load them at different times, and must all agree."""
         for path, digest in sources.items():
             if (known := self.sources.setdefault(path, digest)) != digest:
                 if UNKNOWN not in (known, digest):
@@ -90,12 +94,14 @@ class Journal:
                 self.sources[path] = UNKNOWN
 
     def add(self, sweep_plan: int, shard: int, shard_result: ShardResult, behaviour: str) -> None:
+        """Note the result of one `shard` of a plan, with the implementation's `behaviour`, and save if that is due."""
         self.behaviours.setdefault(str(sweep_plan), behaviour)
         self._shards[f"{sweep_plan} {shard}"] = json.dumps(_encoded(shard_result))
         if time.monotonic() >= self._due:
             self.save()
 
     def save(self) -> None:
+        """Write the progress to the file."""
         if not self._shards:
             return
         started = time.monotonic()
@@ -108,6 +114,7 @@ class Journal:
         self._due = started + min(_SPACING * (time.monotonic() - started), _MOST_SECONDS)
 
     def remove(self) -> None:
+        """Delete the file, once the sweep has ended."""
         with contextlib.suppress(OSError):
             if self._path:
                 self._path.unlink()

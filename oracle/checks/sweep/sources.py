@@ -16,7 +16,7 @@ _IGNORED = ("__main__", "__mp_main__", "torch._inductor.runtime.compile_tasks.")
 
 
 class Sources:
-    """Made before the implementation is loaded."""
+    """Digests of imported files. Make it before the implementation is loaded, so that later edits are noticed."""
 
     def __init__(self) -> None:
         self._since = time.time()
@@ -25,7 +25,7 @@ class Sources:
     def imported(self, also: Iterable[str] = ()) -> dict[str, str]:
         """A digest of each file that has been imported by now, and of those in `also`."""
         modules = (module for name, module in (users_modules() | sys.modules).items() if not name.startswith(_IGNORED))
-        # Not by attribute, which would wake lazy modules.
+        # Reading the attribute would make a lazy module load itself.
         paths = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
         for path in (*paths, *also):
             if isinstance(path, str) and path not in self._digests:

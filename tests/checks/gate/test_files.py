@@ -79,7 +79,7 @@ def test_a_bad_configuration_is_refused_in_one_line(repository, cli, text, messa
         (lambda text: f"<<<<<<< HEAD\n{text}", "is damaged"),
         (lambda text: text.replace('"schema": 1', '"schema": 3'), "of a newer version"),
         (lambda text: text.replace('"reason"', '"raeson"'), "did you mean 'reason'?"),
-        (lambda text: text.replace('"reason": ""', '"reason": "why", "reason": ""'), "occurs twice"),
+        (lambda text: text.replace('"reason":', '"reason": "why", "reason":'), "occurs twice"),
         (lambda text: text.replace('"wrong"', '"fine"'), "cannot be 'fine'"),
         (lambda text: text.replace('"excess": "inf"', '"excess": "nan"'), "finding 1: excess is not valid"),
     ],
