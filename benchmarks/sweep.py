@@ -14,7 +14,7 @@ from measuring import against, header, python, row, seconds
 import oracle
 from oracle.cases.plan import FIRST_ORDER
 from oracle.expect.expectations import Expectations
-from oracle.expect.verdict import grade
+from oracle.expect.tolerance import grade
 from oracle.spec.case import Case
 from oracle.spec.dtypes import DType
 from oracle.spec.quantity import VALUE, Mode, Quantity

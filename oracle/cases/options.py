@@ -95,7 +95,7 @@ def _with_zero_weight(plan: Plan, case: Case) -> Case:
 def _with_far_factors(plan: Plan) -> Iterator[Case]:
     """Tiny weights and cotangents, then vast ones: they meet any clamp, epsilon or narrow cast."""
     half = plan.scope.dtype is DType.FLOAT16
-    gains = (2.0**-7, 32) if half else (2.0**-16, 2.0**18)
+    gains = (2.0**-7, 32) if half else (2.0**-16, 2.0**14)
     for gain, reduction in zip(gains, itertools.cycle(plan.reductions()), strict=False):
         sampler = plan.sampler(gain, {**plan.on(plan.toggles, 0), **reduction}, width=4)
         keys = [each.name for each in sampler.tensors if each.factor and each.name not in plan.scope.pins]

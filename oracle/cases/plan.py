@@ -28,10 +28,14 @@ _SINGLE_POINTS = 512
 
 
 class Plan:
+    """Builds the cases of one scope."""
+
     def __init__(self, scope: Scope) -> None:
         self.scope, self.overload = scope, scope.overload
         #: The options and optional tensors to vary, beside the reduction.
         self.toggles = [name for name in scope.free if name != "reduction" and self.tries(name)]
+        #: The tensors that large cases leave undifferentiated. The main one never is.
+        self.untrained = frozenset(self.overload.tensors) - {self.overload.main.name, *self.overload.trained}
         #: Where a case holds the incoming gradient: a backward op takes it as its first tensor.
         self.cotangent = next(iter(self.overload.tensors)) if self.overload.backward else COTANGENT
 
@@ -53,7 +57,7 @@ class Plan:
 
     def landmark_cases(self) -> Units:
         """The same whatever the seed, and with unit cotangents, for people to read."""
-        scope = replace(self.scope, seed=0, free=tuple(set(self.scope.free) - {"ignore_index"}))
+        scope = replace(self.scope, seed=0, free=tuple(set(self.scope.free) - {self.overload.ignore_option}))
         sampler = Plan(scope).sampler("tour", width=2)
         parts = [points.landmark_units(sampler), points.non_finite_units(sampler)]
         arrays = {key: np.concatenate([part.arrays[key] for part in parts]) for key in parts[0].arrays}
@@ -66,6 +70,13 @@ class Plan:
             elif self.overload.shared(tensor, sampler.options):
                 arrays[key] = np.broadcast_to(array[0], array.shape)
         return Units(self.overload, arrays, sampler.options)
+
+    def supplied(self) -> Iterator[Case]:
+        """The units that the definition itself holds worth trying."""
+        sampler = self.sampler("supplied")
+        for part in self.overload.cases(sampler) if self.overload.cases else ():
+            sizes = Units(self.overload, part, sampler.options).sizes if self.overload.main.name in part else {}
+            yield self.packed(replace(sampler, chosen_sizes=sizes).join([part]))
 
     def numerics(self) -> Iterator[Case]:
         """Edge points and bulk points under the default options."""
@@ -82,26 +93,33 @@ class Plan:
         yield self.packed(units, bulk=not exact, modes=FIRST_ORDER if edges.piece else tuple(Mode))
 
     def tries(self, name: str) -> tuple[Scalar, ...]:
+        """The values to try for the option `name`, or True for an optional tensor."""
         return self.overload.options[name].tries if name in self.overload.options else (True,)
 
     def on(self, names: Any, turn: int) -> Setting:
+        """A setting that switches on all the `names`, each with its value of this `turn`."""
         return {name: self.tries(name)[turn % len(self.tries(name))] for name in names}
 
     def reductions(self) -> list[Setting]:
+        """A setting for each reduction that is offered, the default first."""
         if "reduction" not in self.scope.free:
             return [{}]
         return [{"reduction": value} for value in self.overload.options["reduction"].values]
 
     def default_reduction(self) -> Setting:
+        """The setting for the op's default reduction."""
         return self.reductions()[0]
 
     def valid(self, sampler: Sampler) -> bool:
+        """Whether the `sampler`'s options go together."""
         return not any(option_violations(self.overload, sampler.options))
 
     def case(self, units: Units, batch: Shape, **fields: Any) -> Case:
+        """A call on as many of the `units` as the `batch` shape holds, with these `fields` of `Case`."""
         return Case.of(units.take(slice(math.prod(batch))), self.scope.dtype, batch, **fields)
 
     def shaped(self, sampler: Sampler, batch: Shape) -> Case:
+        """A call on ordinary units from the `sampler`, in the `batch` shape."""
         units = sampler.units(max(1, math.prod(batch)))
         try:
             case = self.case(units, batch)

@@ -76,6 +76,9 @@ def _row_edges(sampler: Sampler, pool: Pool) -> Iterator[Choice]:
         yield {tensor.name: _scaled(sampler, tensor, few)}
         if tensor.masked and core[-1] > 1:
             yield {tensor.name: _masked_rows(sampler, tensor, 12)}
+            # Under an option such as smoothing, a sum of finite masks rightly overflows.
+            for mask in values.masks(sampler.scope.dtype)[1:] if pool is values.edges else ():
+                yield {tensor.name: np.maximum(_masked_rows(sampler, tensor, 3), mask)}
     same = [each for each in rows if each.core == rows[0].core and each.domain == rows[0].domain]
     if len(same) > 1:
         yield from _related_rows(sampler, same, _thinned(sampler, pool, same[0], len(rows))[::2])
@@ -157,13 +160,16 @@ def wide_units(sampler: Sampler, count: int) -> Units:
             and key not in sampler.scope.pins
         ):
             units = units.updated({key: np.concatenate([array[:3], np.abs(array[3:])])})
-    target = sampler.scope.overload.tensors.get("target")
-    if target and isinstance(target.domain, Classes) and "target" not in sampler.scope.pins:
-        return units.updated({"target": np.array([units.sizes[target.domain.of] - 1, *units.arrays["target"][1:]])})
+    target = sampler.scope.overload.labels
+    if target and isinstance(target.domain, Classes) and target.name not in sampler.scope.pins:
+        labels = np.array(units.arrays[target.name])
+        labels[0] = units.sizes[target.domain.of] - 1
+        return units.updated({target.name: labels})
     return units
 
 
 def non_finite_units(sampler: Sampler) -> Units:
+    """Units from the `sampler` with a NaN or an infinity in each of their tensors in turn."""
     parts = []
     for tensor in (each for each in sampler.data if each.continuous):
         for others in [{}] if tensor.core else _anchored(sampler, tensor)[:2]:
@@ -177,6 +183,7 @@ def non_finite_units(sampler: Sampler) -> Units:
 
 
 def bulk_units(sampler: Sampler, count: int) -> Units:
+    """`count` units from the `sampler`, spread over the main tensor's sizes."""
     main, dtype, rng = sampler.scope.overload.main, sampler.scope.dtype, sampler.rng
     if not main.core:
         own = values.spread(_domain(main), dtype, rng, count)

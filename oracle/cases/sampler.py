@@ -1,13 +1,13 @@
 """Complete units: the arrays that a case chose, and ordinary values for everything else."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from oracle.cases.scope import Scope
-from oracle.cases.values import ordinary
+from oracle.cases.values import is_mask, ordinary
 from oracle.spec.domains import Classes, Integers, Interval
 from oracle.spec.dtypes import Array
 from oracle.spec.op import Options, Shape, Tensor, invoke
@@ -24,13 +24,17 @@ class Sampler:
     #: The optional tensors to pass.
     present: Collection[str] = ()
     width: int = 3
+    #: Core sizes that take the place of those that follow from the width.
+    chosen_sizes: Mapping[str, int] = field(default_factory=dict)
 
     @cached_property
     def sizes(self) -> dict[str, int]:
-        return self.scope.overload.core_sizes(self.scope.width(self.width))
+        """The size of each core axis, by letter."""
+        return {**self.scope.overload.core_sizes(self.scope.width(self.width)), **self.chosen_sizes}
 
     @cached_property
     def tensors(self) -> list[Tensor]:
+        """The tensors that are passed."""
         passed = {*self.scope.overload.required, *self.present, *self.scope.always, *self.scope.pins}
         return [tensor for name, tensor in self.scope.overload.tensors.items() if name in passed]
 
@@ -47,17 +51,20 @@ class Sampler:
 
     @cached_property
     def landmarks(self) -> Sequence[float]:
+        """The op's finite landmarks under these options."""
         return [mark for mark in invoke(self.scope.overload.landmarks, self.options) if np.isfinite(mark)]
 
     def core(self, tensor: Tensor) -> Shape:
+        """The shape of one unit's part of the `tensor`."""
         return tuple(self.sizes[letter] for letter in tensor.core)
 
     def ordinary(self, tensor: Tensor, count: int) -> Array:
+        """Ordinary values of the `tensor` for `count` units, rounded to the dtype."""
         assert isinstance(tensor.domain, Interval)
         return self.scope.dtype.round(ordinary(tensor.domain, self.rng, (count, *self.core(tensor))))
 
     def units(self, count: int, chosen: Mapping[str, Array] | None = None, *, aim: bool = True) -> Units:
-        """With `aim`, no label points at a masked class."""
+        """`count` units with the `chosen` arrays. With `aim`, no label points at a masked class."""
         scope, overload = self.scope, self.scope.overload
         arrays: dict[str, Array] = {}
         for tensor in self.tensors:
@@ -89,6 +96,7 @@ class Sampler:
             assert isinstance(tensor.domain, Interval)
             array = units.arrays[tensor.name]
             fits = (np.abs(units.natural(tensor.name)) <= self.scope.dtype.max) & tensor.domain.contains(array)
+            fits |= tensor.masked & is_mask(array, self.scope.dtype)
             keep &= per_unit(fits | ~np.isfinite(array), np.logical_and, True) | units.non_finite
         return units.take(keep)
 
@@ -108,22 +116,28 @@ class Sampler:
             case Classes(of=letter):
                 labels = self.rng.integers(0, self.sizes[letter], shape)
                 if logits is not None:
-                    labels = np.where(logits[np.arange(count), labels] == -np.inf, logits.argmax(axis=-1), labels)
+                    labels = np.where(
+                        is_mask(logits[np.arange(count), labels], self.scope.dtype), logits.argmax(axis=-1), labels
+                    )
                 return self._some_ignored(labels)
             case Interval(simplex=True) if logits is not None:
-                mass = np.where(logits == -np.inf, 0, self.ordinary(tensor, count))
+                mass = np.where(is_mask(logits, self.scope.dtype), 0, self.ordinary(tensor, count))
                 mass[np.arange(count), logits.argmax(axis=-1)] += mass.sum(axis=-1) == 0
                 return np.asarray(mass / mass.sum(axis=-1, keepdims=True))
         values = self.ordinary(tensor, count)
-        return self._some_ignored(values) if tensor.name == "target" and not tensor.core else values
+        return self._some_ignored(values) if tensor is self.scope.overload.labels and not tensor.core else values
 
     def _some_ignored(self, labels: Array) -> Array:
         if not self.ignores:
             return labels
-        return np.where(self.rng.permutation(len(labels)) % 4 == 1, np.asarray(self.options["ignore_index"]), labels)
+        return np.where(
+            self.rng.permutation(len(labels)) % 4 == 1,
+            np.asarray(self.scope.overload.ignored_label(self.options)),
+            labels,
+        )
 
     @property
     def ignores(self) -> bool:
         """Whether the implementation knows about ignored labels."""
-        offered = "ignore_index" in (*self.scope.free, *self.scope.pins)
-        return offered and self.options.get("ignore_index") is not None
+        offered = self.scope.overload.ignore_option in (*self.scope.free, *self.scope.pins)
+        return offered and self.scope.overload.ignored_label(self.options) is not None

@@ -16,7 +16,7 @@ from oracle.spec.constraints import violations
 from oracle.spec.domains import Classes
 from oracle.spec.dtypes import DType
 from oracle.spec.op import Batching, Shape
-from oracle.spec.quantity import Mode, Quantity
+from oracle.spec.quantity import Mode
 from oracle.spec.units import direction
 
 #: One past, one short of, and a whole number of the usual vector and block widths.
@@ -26,6 +26,8 @@ _BUCKETS = (48, 100, 384, 768, 1024, 2560, 4096)
 _LONG = (1 << 18) + 37
 #: A long case repeats this many units, so that exact arithmetic can judge it.
 _PERIOD = 61
+#: Elements in a very large call, and in one whose offsets do not fit in 32 bits.
+_LARGE, HUGE = 1 << 22, 1 << 31
 
 
 def structures(plan: Plan) -> Iterator[Case]:
@@ -68,12 +70,13 @@ def buckets(plan: Plan) -> Iterator[Case]:
 
 def accumulations(plan: Plan) -> Iterator[Case]:
     """Sums long enough to expose a narrow accumulator."""
-    if plan.overload.main.core and (width := min(plan.overload.widest, 50257)) > _WIDTHS[-1]:
+    if plan.overload.main.core and plan.overload.widest > _WIDTHS[-1]:
+        # The workloads have far wider rows, but only the float64 reference can judge those.
         exact = plan.scope.dtype is DType.FLOAT64 or plan.overload.stable is None
-        units = points.wide_units(plan.sampler("wide", width=4099 if exact else width), 2 if exact else 4)
-        # The slope by the partner of a masked logit is infinite, which only exact arithmetic can tell.
-        focus = Quantity(Mode.GRAD, plan.overload.main.name) if plan.overload.main.masked and not exact else None
-        yield plan.case(units, plan.overload.batch(len(units)), modes=FIRST_ORDER, bulk=not exact, focus=focus)
+        width = min(plan.overload.widest, 4099 if exact else 50257)
+        units = points.wide_units(plan.sampler("wide", width=width), 2 if exact else 4)
+        batch = plan.overload.batch(len(units))
+        yield plan.case(units, batch, modes=FIRST_ORDER, bulk=not exact, frozen=plan.untrained)
     if "reduction" in plan.overload.options and plan.overload.ranks.stop > 1:
         mean = plan.default_reduction()
         length = _LONG // (1 if plan.overload.widest > _WIDTHS[-1] else 16) // plan.scope.width(1)
@@ -101,11 +104,26 @@ def _tiled(plan: Plan) -> Iterator[Case]:
     if plan.scope.dtype not in (DType.BFLOAT16, DType.FLOAT32):
         return
     case = _repeating(plan, plan.sampler("tiled", plan.default_reduction(), width=2), plan.overload.batch(8))
-    main = plan.overload.main
-    along_first_axis = 0 not in main.core_axes(case.arrays[main.name].ndim, case.options)
-    mean = plan.overload.summed(case.options) and plan.overload.reduction(case.options) == "mean"
-    if mean and along_first_axis:
-        yield replace(case, variant=Variant.TILED)
+    if plan.overload.summed(case.options) and plan.overload.reduction(case.options) == "mean":
+        unsummed = frozenset(name for name in case.tensors if not case.shared(name))
+        yield replace(_grown(case, min(_LARGE // 2, 128 * plan.overload.widest)), frozen=unsummed)
+
+
+def large_call(plan: Plan, *, huge: bool = False) -> Iterator[Case]:
+    """One call past 2^22 elements, or past 2^31 if `huge`, built from a few repeated units."""
+    overload = plan.overload
+    if overload.ranks.stop == 1:
+        return
+    # The numbers of units are primes, so that no block of a kernel holds a whole number of them.
+    width, count = (min(overload.widest, 1031 if huge else 129), 7) if overload.main.core else (1, _PERIOD)
+    case = _repeating(plan, plan.sampler("large call", width=width), overload.batch(count))
+    size = HUGE + _LARGE if huge else min(_LARGE + _LONG, 128 * overload.widest)
+    if plan.scope.dtype is not DType.FLOAT16 or not overload.summed(case.options):
+        yield replace(_grown(case, size), frozen=plan.untrained)
+
+
+def _grown(case: Case, size: int) -> Case:
+    return replace(case, variant=Variant.TILED, copies=-(-size // case.size))
 
 
 def _large_terms(plan: Plan) -> Iterator[Case]:
@@ -155,9 +173,10 @@ def _broadcasts(plan: Plan, everything: Setting) -> Iterator[Case]:
 
 
 def _all_ignored(plan: Plan, everything: Setting) -> Iterator[Case]:
-    target = plan.overload.tensors.get("target")
+    target = plan.overload.labels
     for reduction in plan.reductions():
         sampler = plan.sampler("ignored", {**everything, **reduction})
         if target and sampler.ignores and (isinstance(target.domain, Classes) or not target.core):
             case = plan.shaped(sampler, plan.overload.batch(3))
-            yield case.updated({"target": np.full_like(case.arrays["target"], sampler.options["ignore_index"])})
+            ignored = plan.overload.ignored_label(case.options)
+            yield case.updated({target.name: np.full_like(case.arrays[target.name], ignored)})

@@ -64,6 +64,16 @@ def moderate(domain: Interval, dtype: DType, landmarks: Sequence[float] = ()) ->
     return within(domain, dtype, np.concatenate([around, _mirrored(domain, sizes[sizes <= dtype.max / 256])]))
 
 
+def masks(dtype: DType) -> Array:
+    """The numbers that programs mask a logit with, as far as the `dtype` holds them."""
+    return np.unique(dtype.round([-np.inf, -1e4, -1e9, -dtype.max]))
+
+
+def is_mask(values: Array, dtype: DType) -> Array:
+    """Which of the `values` are masks in the `dtype`."""
+    return np.isin(values, masks(dtype))
+
+
 def anchors(domain: Interval) -> Array:
     """A few plain values, for one argument to hold while another explores."""
     plain = [value for value in (0, 1, -2, 0.25, -0.5, 3) if domain.contains(np.asarray(value))]

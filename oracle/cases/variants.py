@@ -6,8 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from oracle.cases.plan import FIRST_ORDER, Plan, Setting
-from oracle.cases.scope import LAYOUTS
-from oracle.spec.case import Case, Variant
+from oracle.spec.case import LAYOUTS, Case, Variant
 from oracle.spec.constraints import violations
 from oracle.spec.dtypes import DType
 from oracle.spec.quantity import Mode
@@ -17,7 +16,7 @@ _BY_MEMORY = (*LAYOUTS, Variant.OFFSET, Variant.AMONG_OTHERS, Variant.SECOND_BAC
 
 
 def variants(plan: Plan) -> Iterator[Case]:
-    """The same small calls, made in every other way."""
+    """The same small calls of the `plan`, made in every other way."""
     yield from _in_each(plan, Variant, {}, 3)
     # Among few classes, one of them ignored, the weights could cancel in the mean.
     if everything := {**plan.on(plan.toggles, 0), **plan.default_reduction()}:

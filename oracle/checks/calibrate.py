@@ -14,6 +14,7 @@ from oracle.cases.generated.invalid import broken
 from oracle.cases.generated.valid import ValidCalls
 from oracle.cases.plan import Plan
 from oracle.errors import OracleError
+from oracle.expect.tolerance import is_wide_enough
 from oracle.judge.calls import call
 from oracle.judge.grader import Grader
 from oracle.report.calibration import Calibration, Call, Fit, Response
@@ -127,7 +128,7 @@ def _valid_call(grader: Grader, sample: GeneratedCall) -> Call:
             return replace(made, response=response, detail=message)
         case Reading(values, _) if values.shape != sample.shape:
             return replace(made, response=Response.WRONG_SHAPE, detail=f"shape {values.shape}, not {sample.shape}")
-        case Reading(_, dtype) if dtype != sample.dtype:
+        case Reading(_, dtype) if not is_wide_enough(dtype, sample.dtype):
             return replace(made, response=Response.WRONG_DTYPE, detail=f"{dtype}, not {sample.dtype}")
     return made
 

@@ -7,13 +7,14 @@ from typing import Any
 
 from oracle.adapters.loading import import_path_restored
 from oracle.adapters.registry import backend_names, find_backend
+from oracle.checks.comparison import run_job
 from oracle.checks.evaluation import Evaluation, evaluate
 from oracle.checks.inputs.jobs import compare_batch
 from oracle.errors import OracleError
 from oracle.ops import OPS
 from oracle.report.report import Report
 from oracle.run.dispatch import run_jobs
-from oracle.run.job import report_of, run_job
+from oracle.run.job import report_of
 from oracle.run.request import Impl, Names, Request, checked_device, listed, resolve_backend, resolve_op
 from oracle.run.workers import Isolation
 from oracle.spec.arguments import case_from

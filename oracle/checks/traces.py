@@ -1,6 +1,5 @@
 """Graded results along lines and over grids. This runs the implementation, and draws nothing."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +8,8 @@ import numpy as np
 from oracle.cases.lines import Axis, plain_unit, varied
 from oracle.cases.plan import Plan
 from oracle.errors import OracleError
-from oracle.expect.verdict import CONVENTION, WRONG
+from oracle.expect.verdict import WRONG
+from oracle.judge.bisect import bisected
 from oracle.judge.graded import Graded
 from oracle.judge.grader import Grader
 from oracle.judge.profiling import drawn_quantities, first_elements, held
@@ -22,8 +22,8 @@ from oracle.spec.units import Units
 
 #: The rank of a point that got no grade.
 UNCHECKED = -1
-#: How often a call that raises is halved to reach the points that do not.
-_HALVINGS = 5
+#: How many more calls one that raises may take, to reach the points that do not.
+_RETRIES = 64
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Tracer:
         traces, notes = {quantity.name: Trace.blank(len(units)) for quantity in quantities}, dict[str, None]()
         if not self._grader.adapter.differentiates:
             quantities, notes["only values are checked"] = [VALUE], None
-        for outcome in self._outcomes(units, list(dict.fromkeys([VALUE, *quantities])), _HALVINGS):
+        for outcome in self._graded(units, list(dict.fromkeys([VALUE, *quantities]))):
             if (trace := traces.get(outcome.quantity.name)) is None:
                 continue
             # A declared limit drops and repeats points, so each is found again by its numbers.
@@ -102,19 +102,19 @@ class Tracer:
         labels = tuple(axis.label(self.overload) for axis in along)
         return Series(self._job.backend_name, points, labels, held(case, along), traces, tuple(notes))
 
-    def _outcomes(self, units: Units, quantities: Sequence[Quantity], halvings: int) -> Iterator[Graded]:
-        # The highest derivative's expectation rests on those below it, and the other arguments' are not needed.
-        case = self.scope.fit(self._plan.packed(units, focus=max(quantities, key=lambda quantity: quantity.mode.order)))
-        if case is None or not self._grader.adapter.supports(case):
-            return
-        outcomes = self._grader.examine(case, quantities)
-        failure = outcomes[VALUE].failure
-        if failure and failure.why is Why.RAISED and halvings and len(units) > 1:
-            middle = math.ceil(len(units) / 2)
-            for half in (slice(middle), slice(middle, None)):
-                yield from self._outcomes(units.take(half), quantities, halvings - 1)
-        else:
-            yield from outcomes.values()
+    def _graded(self, units: Units, quantities: Sequence[Quantity]) -> Iterator[Graded]:
+        def attempt(part: Units) -> dict[Quantity, Graded]:
+            # The highest derivative's expectation rests on those below it, and the other arguments' are not needed.
+            case = self.scope.fit(self._plan.packed(part, focus=max(quantities, key=lambda each: each.mode.order)))
+            return self._grader.examine(case, quantities) if case and self._grader.adapter.supports(case) else {}
+
+        def halves(part: Units, results: dict[Quantity, Graded]) -> list[Units]:
+            failure = results[VALUE].failure if results else None
+            is_raised = failure is not None and failure.why is Why.RAISED and len(part) > 1
+            return [part.take(half) for half in np.array_split(np.arange(len(part)), 2)] if is_raised else []
+
+        for _, results in bisected(units, attempt(units), attempt, halves, _RETRIES):
+            yield from results.values()
 
 
 def _first_offered(job: Job) -> Grader:
@@ -132,11 +132,11 @@ def _enter(trace: Trace, places: Array, outcome: Graded) -> None:
     if numbers is None or not outcome.by_unit:
         trace.ranks[places] = WRONG if outcome.defects else UNCHECKED
         return
-    expected = numbers.expected
-    ulp = outcome.case.dtype.ulp(np.nan_to_num(expected.exact))
-    ranks = np.where(np.isnan(expected.accurate_tolerance), UNCHECKED, numbers.grades)
-    # A convention has no one right answer to be far from.
-    ulps = np.where((ranks == CONVENTION) | (ranks == UNCHECKED), np.nan, numbers.error / ulp)
+    expected, ulp = numbers.expected, numbers.ulp
+    ranks, ulps = (
+        np.where(numbers.unsettled, UNCHECKED, numbers.grades),
+        np.where(numbers.ulps < 0, np.nan, numbers.ulps),
+    )
     found = Trace(
         expected.exact,
         numbers.observed,

@@ -1,27 +1,19 @@
 """Users' own ops: an mpmath formula and the domains of its arguments."""
 
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any
 from typing import overload as typing_overload
 
 import numpy as np
 
 from oracle.adapters.loading import load
-from oracle.cases.points import landmark_units
-from oracle.cases.sampler import Sampler
-from oracle.cases.scope import Scope
 from oracle.errors import OracleError, unknown
 from oracle.exact.foreign import on_exact_numbers
-from oracle.expect.exact_truth import exact_truth
-from oracle.expect.truth import ANY_FINITE
 from oracle.spec.domains import REAL, WEIGHT, Classes, Domain, Interval
-from oracle.spec.dtypes import DType
-from oracle.spec.op import ELEMENT_WEIGHT, REDUCTION, Op, Option, Overload, Scalar, Tensor, invoke, product_gain
-from oracle.spec.quantity import quantities_of
-from oracle.spec.units import COTANGENT
+from oracle.spec.op import ELEMENT_WEIGHT, REDUCTION, Op, Option, Overload, Role, Scalar, Tensor, invoke
 
 #: A row that the op sees only less its maximum, and in which -inf masks a class.
 LOGITS = Tensor("logits", core="C", relative_to="max", masked=True)
@@ -75,40 +67,17 @@ def define(
         def marks(**given: Scalar) -> list[float]:
             return [float(x) for x in (invoke(landmarks, given) if callable(landmarks) else np.ravel(landmarks))]
 
-        def scale(order: int, size: Any, **given: Any) -> Any:
-            typical = _typical_sizes(overload, tuple((name, given[name]) for name in options))[order]
-            return typical * product_gain(size) if order else np.maximum(typical, size)
-
         overload = Overload(
             (*declared, *[REDUCTION] * (reduction and not returns_row)),
             on_exact_numbers(formula),
             reference,
             marks,
-            scale=scale,
             output="C" * returns_row,
             widest=_WIDEST,
         )
         return Op(formula.__name__, (overload,))
 
     return decorate if formula is None else decorate(formula)
-
-
-@cache
-def _typical_sizes(overload: Overload, options: tuple[tuple[str, Scalar], ...]) -> list[float]:
-    """The op's scale by order of derivative: its largest result at 0, at ±1 and at its landmarks, and at least 1."""
-    scope = Scope(overload, DType.FLOAT32)
-    sampler = Sampler(scope, scope.rng("scale"), {**overload.defaults, **dict(options)}, width=2)
-    units = landmark_units(sampler)
-    units = units.take(np.isin(units.position, scope.dtype.round([0, 1, -1, *sampler.landmarks])))
-    units = units.updated({} if overload.output else {COTANGENT: np.ones(len(units))})
-    quantities, sizes = quantities_of(overload, units.tensors), [1.0, 1.0, 1.0]
-    truth = exact_truth(units, quantities, scope.dtype)
-    for quantity in quantities:
-        value, _, _, open_radius = truth[quantity]
-        # A pole says nothing about the size of the results around it.
-        bounded = (open_radius < ANY_FINITE) & np.isfinite(value)
-        sizes[quantity.mode.order] = float(np.abs(value[bounded]).max(initial=sizes[quantity.mode.order]))
-    return sizes
 
 
 def _parameters(formula: Formula, arguments: dict[str, Any]) -> list[Tensor | Option]:
@@ -121,7 +90,7 @@ def _parameters(formula: Formula, arguments: dict[str, Any]) -> list[Tensor | Op
             raise OracleError(f"{owner} is the loss of one element or row; drop its `reduction`, which is added for it")
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise OracleError(f"{owner} is called with keywords; give each parameter a name, with no * or /")
-    declared = [_declared(each, arguments.get(name)) for name, each in parameters.items()]
+    declared = _with_roles([_declared(each, arguments.get(name)) for name, each in parameters.items()])
     first = declared[0] if declared else None
     if not (isinstance(first, Tensor) and first.continuous and not first.factor and not first.optional):
         raise OracleError(f"{owner}'s first parameter is its input; give it no default, and a domain of reals")
@@ -133,6 +102,23 @@ def _parameters(formula: Formula, arguments: dict[str, Any]) -> list[Tensor | Op
         # A class index or a distribution implies that the input is a row.
         declared[0] = replace(first, core=first.core or "C")
     return declared
+
+
+def _with_roles(declared: list[Tensor | Option]) -> list[Tensor | Option]:
+    """The first tensor is trained, and so is any other real one that its name or its domain does not mark otherwise."""
+    origins = {each.relative_to for each in declared if isinstance(each, Tensor)}
+
+    def with_role(each: Tensor | Option) -> Tensor | Option:
+        if isinstance(each, Option):
+            return replace(each, ignores=each.name == "ignore_index")
+        is_label = not isinstance(each.domain, Interval) or bool(each.domain.hard) or each.name in origins
+        if is_label or re.search("target|label|teacher|true|^y$", each.name):
+            return replace(each, role=Role.LABEL)
+        if each.name == "weight":
+            return replace(each, role=Role.WEIGHT)
+        return replace(each, role=Role.CONSTANT) if re.search("mask|^ref|^old|advantage", each.name) else each
+
+    return [*declared[:1], *map(with_role, declared[1:])]
 
 
 def _declared(parameter: inspect.Parameter, given: Any) -> Tensor | Option:

@@ -12,6 +12,26 @@ from oracle.spec.dtypes import Array, DType
 from oracle.spec.quantity import VALUE, Quantity
 from oracle.spec.units import Units, per_unit
 
+#: mpmath checks the balls on up to this many numbers, which takes it about a second. On more, their proven bounds do.
+_MPMATH_SIZE = 1 << 11
+#: The balls take some seconds on this many.
+_BALLS_SIZE = 1 << 18
+
+
+def is_affordable(units: Units) -> bool:
+    """Whether `mpmath_results` can be had for the `units` in some seconds."""
+    size = units.unit_size
+    return (
+        units.overload.stable is None
+        or len(units) * size <= _BALLS_SIZE
+        or len(units.distinct()[0]) * size <= _BALLS_SIZE
+    )
+
+
+def is_smooth(unit: Units) -> bool:
+    """Whether one `unit` lies on no tie of its definition, and so on no kink."""
+    return not settle(ExactPoints.of(unit, Balls()), [VALUE], DType.FLOAT64).tied.any()
+
 
 def mpmath_results(units: Units, quantities: Sequence[Quantity]) -> dict[Quantity, Array]:
     """(units, *core) mpmath numbers, good to float64 at least. At a kink, the middle of the one-sided slopes."""
@@ -22,6 +42,10 @@ def mpmath_results(units: Units, quantities: Sequence[Quantity]) -> dict[Quantit
         part = units.take(numbers[group])
         # The balls find a precision that is enough, and mpmath has to agree with them there.
         bounded = settle(ExactPoints.of(part, Balls()), quantities, DType.FLOAT64)
+        if len(part) * part.unit_size > _MPMATH_SIZE and part.unit_size > _MPMATH_SIZE // 8:
+            for quantity in quantities:
+                results[quantity][numbers[group]] = bounded.floats(quantity)
+            continue
         arithmetic, found = Mpmath(bounded.bits + 64), ExactResults(len(part))
         evaluate(ExactPoints.of(part, arithmetic), np.arange(len(part)), quantities, arithmetic, DType.FLOAT64, found)
         tied = np.flatnonzero(bounded.tied & ~part.non_finite)

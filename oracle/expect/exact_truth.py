@@ -1,5 +1,6 @@
 """Exact results, their sensitivity to the inputs, and what mathematics leaves open at kinks and jumps."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -7,7 +8,8 @@ import numpy as np
 
 from oracle.exact.arithmetic import Arithmetic, balls, lift
 from oracle.exact.evaluate import LADDER, ExactPoints, by_integers, points_first, points_last, settle
-from oracle.expect.truth import ANY_FINITE, ANYTHING, Truth, nudges, patterns
+from oracle.expect.sensitivity import GROUPS, SMALL_CORE, steps
+from oracle.expect.truth import ANY_FINITE, ANYTHING, Truth
 from oracle.spec.domains import Interval
 from oracle.spec.dtypes import Array, DType
 from oracle.spec.quantity import VALUE, Mode, Quantity
@@ -19,10 +21,14 @@ _NUDGE = 2.0**-60
 _ASIDE, _APART = 2.0**-256, 2.0**-128
 
 
-def exact_truth(units: Units, quantities: Sequence[Quantity], dtype: DType) -> Truth:
-    """`quantities` holds the value, and the gradient of each argument that it holds a second derivative of."""
+def exact_truth(units: Units, quantities: Sequence[Quantity], dtype: DType, *, sensitive: bool = True) -> Truth:
+    """The exact `quantities` of each of the `units`, with what the `dtype` leaves open.
+
+    The quantities include the value, and the gradient of each argument that they hold a second derivative of. The
+    sensitivities stay 0 unless `sensitive`.
+    """
     with np.errstate(all="ignore"):
-        truth = _reading(units, quantities, dtype)
+        truth = _reading(units, quantities, dtype, sensitive=sensitive)
         for index, other in _other_readings(units, dtype):
             alternative = _reading(other, quantities, dtype, sensitive=False)
             for quantity in quantities:
@@ -60,13 +66,14 @@ def _reading(units: Units, quantities: Sequence[Quantity], dtype: DType, *, sens
 
 
 def _group(units: Units, quantities: Sequence[Quantity], dtype: DType, sensitive: bool) -> Truth:
-    count, truth, wanted = len(units), Truth(units, quantities), list(nudges(units)) if sensitive else []
+    count, truth = len(units), Truth(units, quantities)
+    wanted = steps(units.overload, units.arrays) if sensitive else []
     with balls(LADDER[3]) as arithmetic:
         centre = ExactPoints.of(units, arithmetic)
         moves = [
-            {key: _nudged(centre.reals[key], points_last(step), arithmetic) for key, step in steps.items()}
-            for nudge in wanted
-            for steps in nudge.steps
+            {key: _nudged(centre.reals[key], points_last(step), arithmetic) for key, step in move.items()}
+            for move in wanted
+            if any(step.any() for step in move.values())
         ]
         points = _copies(centre, [{}, *moves])
     found = settle(points, quantities, dtype)
@@ -83,9 +90,7 @@ def _group(units: Units, quantities: Sequence[Quantity], dtype: DType, sensitive
         # A step across a kink or a jump says nothing about the local slope.
         limit = 2.0**30 * dtype.eps * (1 + np.abs(known.value) + column(np.abs(units.position), known.value))
         usable = usable & np.isfinite(changes) & ~(column(tied | (flips > 0), known.value) & (changes > limit))
-        parts = np.split(np.where(usable, changes, 0), np.cumsum([len(nudge.steps) for nudge in wanted]))
-        for nudge, part in zip(wanted, parts, strict=False):
-            known.sensitivity[:] += nudge.combine.reduce(part)
+        known.sensitivity[:] = np.where(usable, changes, 0).sum(axis=0)
         known.sensitivity[(found.unsettled | found.undefined)[:count]] = np.nan
     if tied.any():
         _look_from_each_side(units.take(tied), centre.take(np.flatnonzero(tied)), np.flatnonzero(tied), truth, dtype)
@@ -121,16 +126,16 @@ def _look_from_each_side(units: Units, centre: ExactPoints, index: Array, truth:
     names = [name for name in units.overload.differentiable if name in units.arrays]
     rng = np.random.default_rng(0)
     with balls(LADDER[3]) as arithmetic:
-        steps, drift = {}, {}
+        sizes, drift = {}, {}
         for name in names:
             array = points_last(units.arrays[name])
-            steps[name] = lift(arithmetic, np.where(array == 0, 1, np.minimum(np.abs(array), 1))) * _ASIDE
+            sizes[name] = lift(arithmetic, np.where(array == 0, 1, np.minimum(np.abs(array), 1))) * _ASIDE
             # A far smaller move of everything else breaks the ties that the step itself leaves standing.
-            drift[name] = centre.reals[name] + steps[name] * (rng.uniform(1, 2, (*array.shape[:-1], 1)) * 2.0**-64)
+            drift[name] = centre.reals[name] + sizes[name] * (rng.uniform(1, 2, (*array.shape[:-1], 1)) * 2.0**-64)
         moves = [
-            (name, {**drift, name: drift[name] + steps[name] * (sign * pattern[..., None])})
+            (name, {**drift, name: drift[name] + sizes[name] * (sign * pattern[..., None])})
             for name in names
-            for pattern in patterns(steps[name].shape[:-1])
+            for pattern in _patterns(sizes[name].shape[:-1])
             for sign in (-1, 1)
         ]
         points = _copies(centre, [move for _, move in moves])
@@ -158,6 +163,14 @@ def _look_from_each_side(units: Units, centre: ExactPoints, index: Array, truth:
         # about the slope one ULP inside, so libraries pick any. NaN and inf are still wrong.
         at_end = outside[[name in (quantity.arg, quantity.along) for name, _ in moves]].any(axis=0)
         known.open_radius[index[at_end]] = np.maximum(known.open_radius[index[at_end]], ANY_FINITE)
+
+
+def _patterns(core: tuple[int, ...]) -> Array:
+    """The ways to leave a tie, as (patterns, *core): each element alone or, in a large core, a few random signs."""
+    size = math.prod(core)
+    if size <= SMALL_CORE:
+        return np.eye(size).reshape(size, *core)
+    return np.random.default_rng(0).choice([-1.0, 1.0], (GROUPS, *core))
 
 
 def _together(a: Array, b: Array) -> Array:

@@ -4,18 +4,21 @@ A result whose elements each belong to one unit is kept as (units, *core). Any o
 """
 
 import math
-from collections.abc import Callable, Collection
-from functools import cache, cached_property, lru_cache, partial
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, lru_cache
 
 import numpy as np
 
+from oracle.expect import tolerance
 from oracle.expect.confirm import mpmath_results
+from oracle.expect.scale import scales, unit_gain
+from oracle.expect.screen import screened_truth, summed_gradient
 from oracle.expect.solution import Solution, essentials
-from oracle.expect.truth import ANYTHING
-from oracle.expect.verdict import Expected, bands, summation_bands
+from oracle.expect.tolerance import Expected
+from oracle.expect.truth import ANY_FINITE, ANYTHING
 from oracle.spec.case import Case
 from oracle.spec.dtypes import Array, DType
-from oracle.spec.op import invoke
+from oracle.spec.op import Tensor
 from oracle.spec.quantity import VALUE, Mode, Quantity
 from oracle.spec.units import COTANGENT, Units, column, divisor, flatten, per_unit, unflatten
 
@@ -23,20 +26,23 @@ from oracle.spec.units import COTANGENT, Units, column, divisor, flatten, per_un
 _HEADROOM = 4
 
 
+def shaped_like(case: Case, quantity: Quantity) -> Tensor:
+    """The argument of the `case`, or its output, whose shape the `quantity` has."""
+    return case.overload.result if quantity.like_output else case.overload.tensors[quantity.arg]
+
+
 def arrange(case: Case, quantity: Quantity, result: Array) -> Array:
-    """A result in the caller's shape, laid out like its `Expected`."""
+    """The `case`'s `result` for the `quantity`, from the caller's shape to that of its `Expected`."""
     if not case.separable(quantity):
         return result[None]
-    tensor = case.overload.result if quantity.like_output else case.overload.tensors[quantity.arg]
-    return np.asarray(flatten(tensor, result, case.batch, case.options))
+    return np.asarray(flatten(shaped_like(case, quantity), result, case.batch, case.options))
 
 
-def _total(case: Case, quantity: Quantity, parts: Array) -> Array:
-    """Add up the units' parts of a result, in the caller's shape."""
-    tensor = case.overload.result if quantity.like_output else case.overload.tensors[quantity.arg]
-    shape = case.shape(quantity)
+def _added_up(case: Case, quantity: Quantity, parts: Array) -> Array:
+    """The sum of the units' `parts` of a result, in the caller's shape."""
+    tensor, shape = shaped_like(case, quantity), case.shape(quantity)
     if len(shape) == len(tensor.core):
-        # Along a contiguous axis, where NumPy adds pairwise.
+        # NumPy adds in pairs only along a contiguous axis.
         summed = np.ascontiguousarray(np.moveaxis(parts, 0, -1)).sum(axis=-1, keepdims=True)
         return np.asarray(unflatten(tensor, np.moveaxis(summed, -1, 0), (), case.options))
     full = unflatten(tensor, parts, case.batch, case.options)
@@ -45,13 +51,18 @@ def _total(case: Case, quantity: Quantity, parts: Array) -> Array:
     return np.asarray(full.sum(axis=axes, keepdims=True)).reshape(shape)
 
 
-def _divisors(case: Case) -> Array:
-    """One number, or one per unit."""
-    overload, options = case.overload, case.options
-    if case.piece is None or overload.reduction(options) == "none":
-        return np.asarray(divisor(overload, case.units.tensors, options, case.batch), float)
-    parts = [np.broadcast_to(_divisors(piece), len(piece.units)) for piece in case.pieces()]
-    return np.concatenate(parts)
+def divisors_of(case: Case) -> Array:
+    """What the `case` divides its units' results by: one number, or one for each unit."""
+    overload, options, units = case.overload, case.options, case.units
+    if case.piece and overload.reduction(options) != "none":
+        return np.concatenate([np.broadcast_to(divisors_of(piece), len(piece.units)) for piece in case.pieces()])
+    once = np.asarray(divisor(overload, units.tensors, options, case.batch), float)
+    if case.copies == 1:
+        return once
+    # A divisor either counts something, and then grows with the copies, or does not.
+    doubled = units.take(np.tile(np.arange(len(units)), 2)).tensors
+    twice = np.asarray(divisor(overload, doubled, options, (2 * case.batch[0], *case.batch[1:])), float)
+    return np.asarray(once + ((twice[: len(units)] if twice.ndim else twice) - once) * (case.copies - 1))
 
 
 def _cotangents(case: Case, quantity: Quantity) -> Array:
@@ -61,159 +72,201 @@ def _cotangents(case: Case, quantity: Quantity) -> Array:
 
 @lru_cache(maxsize=1)
 def exact_result(case: Case, quantity: Quantity) -> Array:
-    """The result from mpmath, in the caller's shape, rounded to float64 only at the end."""
+    """The `quantity` of the `case` in high precision, in the caller's shape, rounded to float64 only at the end."""
     units = essentials(case.units, [quantity])
     first, place = units.distinct()
     parts = mpmath_results(units.take(first), [quantity])[quantity][place]
-    divisors = _divisors(case)
-    if not divisors.all():
+    if not (divisors := divisors_of(case)).all():
         return np.full(case.shape(quantity), np.nan)
     with np.errstate(all="ignore"):
         parts = parts * column(_cotangents(case, quantity), parts) / column(divisors, parts)
-        return _total(case, quantity, parts).astype(float)
+        copies = case.copies if case.is_summed(quantity) else 1
+        return np.asarray(_added_up(case, quantity, parts) * copies).astype(float)
 
 
-def unit_scale(units: Units, order: int) -> Array:
-    """The size of a typical result of each unit, before its weights."""
-    size = np.abs(np.where(np.isfinite(units.position), units.position, 0))
-    if units.overload.scale is None:
-        return np.maximum(1, size) if order == 0 else np.ones(len(units))
-    given = {**dict.fromkeys(units.overload.tensors), **units.tensors, **units.options}
-    scale = invoke(units.overload.scale, {**given, "order": order, "size": size})
-    return np.asarray(np.nan_to_num(np.broadcast_to(scale, len(units)), nan=0))
+@dataclass(frozen=True)
+class Total:
+    """The sums of what is expected of some terms. Those of the parts of a batch add up."""
 
+    terms: int
+    exact: Array
+    magnitude: Array
+    accurate_tolerance: Array
+    imprecise_tolerance: Array
+    open_offset: Array
+    open_radius: Array
+    overflows: Array
 
-def unit_gain(units: Units, without: Collection[str] = ()) -> Array:
-    """The product of each unit's weights. One that only weighs a part of the result, counts as at least 1."""
-    gain = np.ones(len(units))
-    for name, array in units.reals.items():
-        tensor = units.overload.tensors[name]
-        if tensor.factor and name not in without:
-            gain = gain * np.maximum(per_unit(np.abs(array), np.maximum, 0), tensor.partial)
-    return gain
+    def __add__(self, other: "Total") -> "Total":
+        return Total(*(getattr(self, each.name) + getattr(other, each.name) for each in fields(self)))
+
+    def times(self, copies: int) -> "Total":
+        """The total of so many `copies` of the terms."""
+        return Total(*(getattr(self, each.name) * copies for each in fields(self)))
+
+    def expected(self, dtype: DType) -> Expected:
+        """What a sound sum of the terms is in the `dtype`."""
+        pairwise, blocked = tolerance.sum_errors(self.terms, dtype)
+        size = np.where(np.isfinite(self.magnitude), self.magnitude, 0)
+        return Expected(
+            self.exact,
+            self.accurate_tolerance + pairwise * size + dtype.tiny,
+            self.imprecise_tolerance + blocked * size + dtype.tiny,
+            self.open_offset,
+            self.open_radius,
+            (self.overflows > 0) | (self.magnitude > dtype.max),
+            self.magnitude if self.exact.ndim == 1 else None,
+        )
 
 
 class Expectations:
-    def __init__(self, case: Case) -> None:
-        self.case = case
-        self.solution = Solution(case)
-        self._repeats = len(self.solution.units) < len(case.units)
+    """What each quantity of one call should be."""
+
+    def __init__(self, case: Case, solution: Solution | None = None) -> None:
+        self.case, self.solution = case, solution or Solution.of(case)
 
     @cached_property
     def _divisors(self) -> Array:
-        return _divisors(self.case)
+        return divisors_of(self.case)
 
-    @cached_property
-    def _gain(self) -> Array:
-        return unit_gain(self.solution.units)
-
-    @cached_property
-    def _scale(self) -> Callable[[int], Array]:
-        return cache(partial(unit_scale, self.solution.units))
-
-    @cached_property
-    def _out_of_range(self) -> Array:
-        return np.asarray(self._scale(0) > self.case.dtype.max)
+    def __contains__(self, quantity: Quantity) -> bool:
+        """Whether the `quantity` can be judged. A screened sum over the rows can be only on a workload, by its norm."""
+        is_normwise = self.case.regime is not None and quantity.mode is Mode.GRAD
+        return quantity in self.solution.truth.quantities or is_normwise
 
     def __getitem__(self, quantity: Quantity) -> Expected:
+        case = self.case
         with np.errstate(all="ignore"):
-            return self._of_call(quantity, self._of_units(quantity))
+            if case.separable(quantity) and quantity in self.solution.truth.quantities:
+                expected = self._terms(quantity, self._divisors)
+            else:
+                copies = case.copies if case.is_summed(quantity) else 1
+                expected = self.total(quantity, self._divisors).times(copies).expected(case.dtype)
+        if self._divisors.all():
+            return expected
+        # The mean of nothing may be anything.
+        void = column(self._divisors == 0, expected.exact) if case.separable(quantity) else np.ones((), bool)
+        blanks = {"exact": np.nan, "accurate_tolerance": 0, "imprecise_tolerance": 0, "open_radius": ANYTHING}
+        return replace(expected, **{name: np.where(void, x, getattr(expected, name)) for name, x in blanks.items()})
+
+    def total(self, quantity: Quantity, divisors: Array) -> Total:
+        """The sum of the units' parts of the `quantity`, each divided by its one of the `divisors`."""
+        case = self.case
+        if quantity not in self.solution.truth.quantities:
+            exact = self._summed_gradient(quantity, divisors)
+            nothing, any_finite = np.zeros(exact.shape), np.full(exact.shape, math.sqrt(ANY_FINITE))
+            return Total(len(case.units), exact, np.abs(exact), any_finite, any_finite, nothing, nothing, nothing)
+        exact, *others = _arrays(self._terms(quantity, divisors))
+        sums = (_added_up(case, quantity, np.asarray(x, float))[None] for x in (exact, np.abs(exact), *others))
+        return Total(exact.size // max(1, math.prod(case.shape(quantity))), *sums)
+
+    def as_stored(self, quantity: Quantity, divisors: Array | None = None) -> Array | None:
+        """The `quantity` if the intermediates that implementations hold are rounded to the dtype. None if there are
+        none.
+
+        `divisors` take the place of the call's own.
+        """
+        case, solution = self.case, self.solution
+        if not case.overload.stores:
+            return None
+        copies = case.copies if case.is_summed(quantity) else 1
+        divisors = self._divisors if divisors is None else divisors
+        if not quantity.like_output and case.shared(quantity.arg):
+            return self._summed_gradient(quantity, divisors, case.dtype) * copies
+        truth = screened_truth(solution.units, [quantity], case.dtype, sensitive=False, storing=True)
+        parts = truth[quantity].value[solution.place]
+        parts = parts * column(np.asarray(_cotangents(case, quantity) / divisors), parts)
+        return parts if case.separable(quantity) else _added_up(case, quantity, parts)[None] * copies
+
+    def _summed_gradient(self, quantity: Quantity, divisors: Array, storage: DType | None = None) -> Array:
+        solution = self.solution
+        factors = np.broadcast_to(_cotangents(self.case, quantity) / divisors, len(solution.place))
+        return summed_gradient(solution.units, quantity.arg, np.bincount(solution.place, factors), storage)
+
+    def _terms(self, quantity: Quantity, divisors: Array) -> Expected:
+        """For each unit of the call, after its cotangent and its divisor."""
+        case, unit = self.case, self._of_units(quantity)
+        if len(self.solution.units) < len(case.units):
+            unit = Expected(*(field[self.solution.place] for field in _arrays(unit)))
+        factor = column(np.asarray(_cotangents(case, quantity) / divisors), unit.exact)
+        if factor.size == 1 and factor.item() == 1:
+            return unit
+        size = np.abs(factor)
+        # The result is rounded to the dtype after it is scaled, so it keeps a whole allowance for underflow.
+        underflow = case.dtype.tiny * np.maximum(1 - size, 0) if case.separable(quantity) else 0
+        has_conventions = unit.open_radius.any()
+        return Expected(
+            unit.exact * factor,
+            unit.accurate_tolerance * size + underflow,
+            unit.imprecise_tolerance * size + underflow,
+            unit.open_offset * factor if has_conventions else unit.open_offset,
+            np.where(unit.open_radius == ANYTHING, ANYTHING, unit.open_radius * size)
+            if has_conventions
+            else unit.open_radius,
+            unit.overflows,
+        )
 
     def _of_units(self, quantity: Quantity) -> Expected:
         """For the distinct units, before the cotangent and the reduction."""
         dtype, units, truth = self.case.dtype, self.solution.units, self.solution.truth
         exact, sensitivity, open_offset, open_radius = truth[quantity]
-        # The derivative by a weight does not grow with that weight.
-        own = {name for name in (quantity.arg, quantity.along) if name and units.overload.tensors[name].factor}
-        gain = column(unit_gain(units, own) if own else self._gain, exact)
-        scale = column(self._scale(quantity.mode.order), exact) * gain
-        accurate_tolerance, imprecise_tolerance = bands(exact, sensitivity, scale, np.maximum(gain, 1), dtype)
-        if (terms := max(units.sizes.values(), default=1)) > 4:
-            pairwise, serial = summation_bands(terms, np.abs(exact), dtype)
-            accurate_tolerance, imprecise_tolerance = (
-                accurate_tolerance + pairwise,
-                imprecise_tolerance + np.maximum(serial, summation_bands(terms, scale, dtype)[1]),
-            )
+        gain, terms = column(unit_gain(units, quantity), exact), max(units.sizes.values(), default=1)
+        accurate = tolerance.accurate_tolerance(exact, sensitivity, gain, terms, dtype)
+        if not self.solution.sensitive:
+            # A first look at a large call only asks whether all is accurate.
+            return Expected(exact, accurate, accurate, open_offset, open_radius, np.broadcast_to(False, exact.shape))
+        scale = scales(units, truth.quantities)[quantity] * gain
+        drift = np.zeros(())
+        if self._offsets.any():
+            offset, position = column(self._offsets, exact), column(units.position, exact)
+            drift = tolerance.input_drift(offset, position, exact, sensitivity, scale, dtype)
+        imprecise = tolerance.imprecise_tolerance(
+            exact, sensitivity, gain, terms, dtype, order=quantity.mode.order, scale=scale, drift=drift
+        )
         limit = dtype.max * np.where((gain > 0) & (gain < 1), gain, 1)
-        # The op's natural variables are out of the dtype's range, as the logits of a projection can be.
-        open_radius = np.where(column(self._out_of_range, exact), ANYTHING, open_radius)
         if quantity == VALUE:
-            return Expected(
-                exact,
-                accurate_tolerance,
-                imprecise_tolerance,
-                open_offset,
-                open_radius,
-                np.abs(exact) + accurate_tolerance > limit,
-            )
-        # The products with the cotangent and the direction round too.
-        imprecise_tolerance = imprecise_tolerance + 2 * dtype.eps * np.where(np.isfinite(exact), np.abs(exact), 0)
-        if quantity.direction and units.width > 1:
-            # A row's products with the direction may each be flushed, where the arithmetic has float32's range.
-            flushed = 2 * units.width * min(dtype.tiny, DType.FLOAT32.tiny) * np.maximum(gain, 1)
-            at_risk = (np.abs(exact) >= dtype.tiny) & (np.abs(exact) * dtype.eps < flushed)
-            open_radius = np.where(at_risk, np.maximum(open_radius, flushed), open_radius)
+            return Expected(exact, accurate, imprecise, open_offset, open_radius, np.abs(exact) + accurate > limit)
         overflows = np.abs(exact) + sensitivity / dtype.eps > limit / _HEADROOM
-        unbounded = per_unit(np.abs(truth[VALUE].value) > dtype.max, np.logical_and, True)
-        for name in {quantity.arg, quantity.along} - {""} if quantity.mode is not Mode.GRAD else ():
-            slopes = truth[Quantity(Mode.GRAD, name)].value
-            unbounded = unbounded | per_unit(np.abs(slopes) > dtype.max, np.logical_or, False)
-        open_radius = np.where(column(unbounded, exact) | (np.abs(exact) > dtype.max), ANYTHING, open_radius)
-        return Expected(exact, accurate_tolerance, imprecise_tolerance, open_offset, open_radius, overflows)
+        return Expected(exact, accurate, imprecise, open_offset, self._open_derivatives(quantity, gain), overflows)
 
-    def _of_call(self, quantity: Quantity, unit: Expected) -> Expected:
-        case, dtype = self.case, self.case.dtype
-        fields = [
-            unit.exact,
-            unit.accurate_tolerance,
-            unit.imprecise_tolerance,
-            unit.open_offset,
-            unit.open_radius,
-            unit.overflows,
-        ]
-        if self._repeats:
-            fields = [field[self.solution.place] for field in fields]
-        exact, accurate_tolerance, imprecise_tolerance, open_offset, open_radius, overflows = fields
-        factor = column(np.asarray(_cotangents(case, quantity) / self._divisors), exact)
-        if factor.ndim == 0 or factor.size != 1 or factor.item() != 1:
-            size = np.abs(factor)
-            exact, open_offset, open_radius = (
-                exact * factor,
-                open_offset * factor,
-                np.where(open_radius == ANYTHING, open_radius, open_radius * size),
-            )
-            # The result is rounded to the dtype after it is scaled, so it keeps a whole allowance for underflow.
-            underflow = dtype.tiny * np.maximum(1 - size, 0)
-            accurate_tolerance, imprecise_tolerance = (
-                accurate_tolerance * size + underflow * case.separable(quantity),
-                imprecise_tolerance * size + underflow * case.separable(quantity),
-            )
-        if not case.separable(quantity) or case.copies > 1:
-            terms = len(case.units) * math.prod(case.units.core(quantity)) // max(1, math.prod(case.shape(quantity)))
-            magnitude, exact, accurate_tolerance, imprecise_tolerance, open_offset, open_radius, overflows = (
-                _total(case, quantity, np.asarray(part, float))[None]
-                for part in (
-                    np.abs(exact),
-                    exact,
-                    accurate_tolerance,
-                    imprecise_tolerance,
-                    open_offset,
-                    open_radius,
-                    overflows,
-                )
-            )
-            pairwise, serial = summation_bands(terms * case.copies, magnitude, dtype)
-            accurate_tolerance, imprecise_tolerance = (
-                accurate_tolerance + pairwise + dtype.tiny,
-                imprecise_tolerance + serial + dtype.tiny,
-            )
-            overflows = (overflows > 0) | (magnitude > dtype.max)
-        if not self._divisors.all():
-            # The mean of nothing.
-            void = column(self._divisors == 0, exact) if case.separable(quantity) else np.ones((), bool)
-            exact, open_radius = np.where(void, np.nan, exact), np.where(void, ANYTHING, open_radius)
-            accurate_tolerance, imprecise_tolerance = (
-                np.where(void, 0, accurate_tolerance),
-                np.where(void, 0, imprecise_tolerance),
-            )
-        return Expected(exact, accurate_tolerance, imprecise_tolerance, open_offset, open_radius, overflows)
+    def _open_derivatives(self, quantity: Quantity, gain: Array) -> Array:
+        """The derivative's open radius, with what the dtype's range leaves open."""
+        dtype, truth, width = self.case.dtype, self.solution.truth, self.solution.units.width
+        exact, _, _, radius = truth[quantity]
+        if quantity.direction and width > 1:
+            # A row's products with the direction may each be flushed, where the arithmetic has float32's range.
+            flushed = 2 * width * min(dtype.tiny, DType.FLOAT32.tiny) * np.maximum(gain, 1)
+            at_risk = (np.abs(exact) >= dtype.tiny) & (np.abs(exact) * dtype.eps < flushed)
+            radius = np.where(at_risk, np.maximum(radius, flushed), radius)
+        unbounded = per_unit(np.abs(truth[VALUE].value) > dtype.max, np.logical_and, True)
+        for name in (quantity.arg, quantity.along) if quantity.mode is not Mode.GRAD else ():
+            if (gradient := Quantity(Mode.GRAD, name)) in truth.quantities:
+                unbounded = unbounded | per_unit(np.abs(truth[gradient].value) > dtype.max, np.logical_or, False)
+        return np.where(column(unbounded, exact) | (np.abs(exact) > dtype.max), ANYTHING, radius)
+
+    @cached_property
+    def _offsets(self) -> Array:
+        return _common_offsets(self.solution.units)
+
+
+def _arrays(expected: Expected) -> list[Array]:
+    """The fields that have an entry for each element, in order."""
+    return [getattr(expected, each.name) for each in fields(expected) if each.name != "magnitude"]
+
+
+def _common_offsets(units: Units) -> Array:
+    """For each unit, the size of the raw numbers that an implementation may subtract from each other.
+
+    They are a tensor's origin, and the maximum of a row of logits. In any other row, each number may be one.
+    """
+    offsets = np.zeros(len(units))
+    for name in units.reals:
+        tensor, array = units.overload.tensors[name], units.once(name)
+        if tensor.relative_to == "max" or (tensor.masked and tensor.core):
+            array = array.max(axis=-1, initial=-np.inf)
+        elif tensor.relative_to:
+            array = units.arrays[tensor.relative_to]
+        elif not tensor.core or tensor.factor or not tensor.continuous:
+            continue
+        offsets = np.maximum(offsets, per_unit(np.where(np.isfinite(array), np.abs(array), 0), np.maximum, 0))
+    return offsets

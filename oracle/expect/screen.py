@@ -1,76 +1,152 @@
-"""Bulk results from the vectorised JAX reference. They clear points; only exact arithmetic convicts one."""
+"""Results from the vectorised float64 reference, for calls that exact arithmetic cannot afford.
+
+The reference knows no conventions. So it clears points, and what it objects to goes on to exact arithmetic.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from oracle.expect.truth import Truth, nudges
+from oracle.expect.sensitivity import steps
+from oracle.expect.tolerance import ACCURATE_ROUNDINGS, REFERENCE_EPS
+from oracle.expect.truth import Truth
 from oracle.lazy import jax, jnp
+from oracle.ops.stable import STORAGE
 from oracle.spec.dtypes import Array, DType
 from oracle.spec.op import Overload, Scalar
 from oracle.spec.quantity import VALUE, Mode, Quantity
-from oracle.spec.units import COTANGENT, Units, direction
+from oracle.spec.units import COTANGENT, Units, column, direction
 
-#: The relative step of a sensitivity: under half a float32 ULP, and far above float64's rounding.
-_NUDGE = 2.0**-26
+#: Units of up to this many numbers are padded to a power of two, so that calls share their compilations.
+_PADDED_UNIT = 64
 
 
-def screened_truth(units: Units, quantities: Sequence[Quantity], dtype: DType) -> Truth:
-    function = _compiled(units.overload, tuple(units.options.items()), tuple(quantities))
-    count = len(units)
-    # Padded to a power of two, so that the dtypes share one compilation.
-    units = units.take(np.arange(1 << (count - 1).bit_length()) % count)
-    truth = Truth(units, quantities)
+def screened_truth(
+    units: Units, quantities: Sequence[Quantity], dtype: DType, *, sensitive: bool = True, storing: bool = False
+) -> Truth:
+    """The reference's results of the `quantities` for each of the `units`.
 
-    def results(arrays: Mapping[str, Array]) -> list[Array]:
-        return [np.asarray(result) for result in function(dict(arrays))]
-
-    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]), np.errstate(all="ignore"):
-        centre = results(units.arrays)
-        for quantity, value in zip(quantities, centre, strict=True):
-            truth[quantity].value[:] = value
-        for nudge in nudges(units):
-            totals = [np.zeros(value.shape) for value in centre]
-            for steps in nudge.steps:
-                moves = (
-                    {key: units.arrays[key] + way * step for key, step in steps.items()} for way in (_NUDGE, -_NUDGE)
-                )
-                up, down = (results({**units.arrays, **move}) for move in moves)
-                for total, at, above, below in zip(totals, centre, up, down, strict=True):
-                    # The smaller side: a step across a jump says nothing about the local slope.
-                    change = np.fmin(np.abs(above - at), np.abs(below - at))
-                    nudge.combine(total, np.where(np.isfinite(change), change, 0), out=total)
-            for quantity, total in zip(quantities, totals, strict=True):
-                truth[quantity].sensitivity[:] += total * (dtype.eps / _NUDGE)
-    truth.matrix = truth.matrix[..., :count]
+    The sensitivities stay 0 unless `sensitive`. With `storing`, the intermediates that implementations hold in the
+    `dtype` are rounded to it. A shared tensor's derivatives belong to no one unit, and come from `summed_gradient`.
+    """
+    count, truth = len(units), Truth(units, quantities)
+    if units.unit_size <= _PADDED_UNIT and count & (count - 1):
+        units = units.take(np.arange(1 << count.bit_length()) % count)
+    settings = (units.overload, _formula_options(units), tuple(quantities), sensitive, dtype if storing else None)
+    values, changes = on_cpu(_compiled(*settings), {key: units.once(key) for key in units.arrays})
+    for quantity, value, change in zip(quantities, values, changes, strict=True):
+        known = truth[quantity]
+        known.value[:] = value[:count]
+        if sensitive:
+            known.sensitivity[:] = max(dtype.eps, REFERENCE_EPS) * change[:count]
+        if dtype.eps < REFERENCE_EPS:
+            # In float64, the reference's own error is the larger.
+            known.sensitivity[:] += REFERENCE_EPS / ACCURATE_ROUNDINGS * np.abs(np.nan_to_num(known.value, posinf=0))
     return truth
 
 
-@lru_cache(maxsize=16)
+def summed_gradient(units: Units, name: str, factors: Array, storage: DType | None = None) -> Array:
+    """The gradient by the shared tensor `name` of the sum of the `units`' results, each times its one of the `factors`.
+
+    Intermediates that implementations hold are rounded to the dtype `storage`, if there is one.
+    """
+    function = _compiled_sum(units.overload, _formula_options(units), name, storage)
+    return np.asarray(on_cpu(function, {key: units.once(key) for key in units.arrays}, factors))
+
+
+def on_cpu(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The results of a JAX `function` of the `arguments` as NumPy arrays, computed on the CPU in 64-bit mode."""
+    with jax.enable_x64(True), jax.default_device(_cpu()):
+        return jax.tree.map(np.asarray, function(*arguments))
+
+
+@cache
+def _cpu() -> Any:
+    return jax.devices("cpu")[0]
+
+
+def _formula_options(units: Units) -> tuple[tuple[str, Scalar], ...]:
+    """The reduction is applied around the unit, so all reductions share one compilation."""
+    options = {**units.options, **{k: v for k, v in units.overload.defaults.items() if k == "reduction"}}
+    return tuple(options.items())
+
+
+def reference_results(
+    overload: Overload,
+    options: Mapping[str, Scalar],
+    quantities: Sequence[Quantity],
+    arrays: Mapping[str, Any],
+    *,
+    sensitive: bool = True,
+) -> tuple[list[Any], list[Any]]:
+    """To be traced: each of the `quantities` on the (units, *core) `arrays`, and its sensitivity divided by eps.
+
+    The sensitivities are None unless `sensitive`.
+    """
+    results = partial(_results, overload, options, quantities)
+    if not sensitive or not (moves := steps(overload, arrays, jnp)):
+        values = results(arrays)
+        return values, [jnp.zeros_like(value) if sensitive else None for value in values]
+    at = {key: arrays[key] for move in moves for key in move}
+    values, change = jax.linearize(lambda moved: results({**arrays, **moved}), at)
+    stacked = {key: jnp.stack([move.get(key, jnp.zeros_like(x)) for move in moves]) for key, x in at.items()}
+    changes = jax.vmap(change)(stacked)
+    return values, [jnp.where(jnp.isfinite(each), jnp.abs(each), 0).sum(axis=0) for each in changes]
+
+
+def _value(overload: Overload, options: Mapping[str, Scalar], arrays: Mapping[str, Any]) -> Any:
+    assert overload.stable
+    return overload.apply(overload.stable, {**options, **{k: x for k, x in arrays.items() if k in overload.tensors}})
+
+
+def _results(
+    overload: Overload, options: Mapping[str, Scalar], quantities: Sequence[Quantity], arrays: Mapping[str, Any]
+) -> list[Any]:
+    def first_order(moved: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        output, pull = jax.vjp(lambda moved: _value(overload, options, {**arrays, **moved}), moved)
+        return output, pull(arrays.get(COTANGENT, jnp.ones_like(output)))[0]
+
+    at = {name: arrays[name] for quantity in quantities for name in (quantity.arg, quantity.along) if name}
+    output, gradients = first_order(at)
+    found = {VALUE: output} | {Quantity(Mode.GRAD, name): gradient for name, gradient in gradients.items()}
+    for name in dict.fromkeys(quantity.direction for quantity in quantities if quantity.direction):
+        along = lambda x, name=name: first_order({**at, name: x})  # noqa: E731
+        _, (slope, curves) = jax.jvp(along, (at[name],), (arrays[direction(name)],))
+        found[Quantity(Mode.JVP, name)] = slope
+        found |= {Quantity(Mode.HESS, arg, name): curve for arg, curve in curves.items()}
+    return [found[quantity] for quantity in quantities]
+
+
+def _storing(storage: DType | None, function: Callable[..., Any]) -> Callable[..., Any]:
+    def traced(*arguments: Any) -> Any:
+        token = STORAGE.set(storage)
+        try:
+            return function(*arguments)
+        finally:
+            STORAGE.reset(token)
+
+    return jax.jit(traced)
+
+
+@lru_cache(maxsize=32)
 def _compiled(
-    overload: Overload, options: tuple[tuple[str, Scalar], ...], quantities: tuple[Quantity, ...]
-) -> Callable[[dict[str, Array]], list[Any]]:
-    def results(arrays: dict[str, Any]) -> list[Any]:
-        tensors = {name: arrays[name] for name in overload.tensors if name in arrays}
+    overload: Overload,
+    options: tuple[tuple[str, Scalar], ...],
+    quantities: tuple[Quantity, ...],
+    sensitive: bool,
+    storage: DType | None,
+) -> Callable[..., Any]:
+    return _storing(storage, partial(reference_results, overload, dict(options), quantities, sensitive=sensitive))
 
-        def value(moved: dict[str, Any]) -> Any:
-            assert overload.stable
-            return overload.apply(overload.stable, {**dict(options), **tensors, **moved})
 
-        def first_order(moved: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-            output, pull = jax.vjp(value, moved)
-            return output, pull(arrays.get(COTANGENT, jnp.ones_like(output)))[0]
+@lru_cache(maxsize=16)
+def _compiled_sum(
+    overload: Overload, options: tuple[tuple[str, Scalar], ...], name: str, storage: DType | None
+) -> Callable[..., Any]:
+    def gradient(arrays: Mapping[str, Any], factors: Any) -> Any:
+        output, pull = jax.vjp(lambda x: _value(overload, dict(options), {**arrays, name: x}), arrays[name])
+        return pull(arrays.get(COTANGENT, jnp.ones_like(output)) * column(factors, output))[0]
 
-        at = {quantity.arg: tensors[quantity.arg] for quantity in quantities if quantity.arg}
-        output, grads = first_order(at)
-        found = {VALUE: output} | {Quantity(Mode.GRAD, name): grad for name, grad in grads.items()}
-        for name in dict.fromkeys(quantity.direction for quantity in quantities if quantity.direction):
-            along = lambda x, name=name: first_order({**at, name: x})  # noqa: E731
-            _, (slope, curves) = jax.jvp(along, (at[name],), (arrays[direction(name)],))
-            found[Quantity(Mode.JVP, name)] = slope
-            found |= {Quantity(Mode.HESS, arg, name): curve for arg, curve in curves.items()}
-        return [found[quantity] for quantity in quantities]
-
-    return jax.jit(results)
+    return _storing(storage, gradient)

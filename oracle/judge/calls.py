@@ -14,10 +14,11 @@ from oracle.spec.units import unflatten
 
 
 def call(adapter: Adapter, case: Case, quantities: Sequence[Quantity]) -> Observation:
+    """What the `adapter` gives for the `quantities` of the `case`, with all its copies or joined from its pieces."""
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         if case.piece is None:
-            return guard.observe(adapter, case, quantities)
+            return guard.observe(adapter, case.tiled(), quantities)
         pieces = case.pieces()
         parts = [guard.observe(adapter, piece, quantities) for piece in pieces]
         joined = Observation(changed=list(dict.fromkeys(name for part in parts for name in part.changed)))

@@ -5,40 +5,65 @@ from dataclasses import replace
 
 import numpy as np
 
-from oracle.cases.scope import LAYOUTS
+from oracle.expect.tolerance import IMPRECISE_ROUNDINGS
 from oracle.expect.verdict import ACCURATE, CONVENTION, IMPRECISE, WRONG, Verdict
 from oracle.judge import perturb
 from oracle.judge.graded import Graded, Numbers, Symptom
 from oracle.judge.grader import Grader
 from oracle.judge.symptoms import magnitudes, on_landmark, usual
 from oracle.report.causes import Cause
-from oracle.spec.case import Case, Variant
+from oracle.spec.case import LAYOUTS, Case, Variant
 from oracle.spec.constraints import violations
 from oracle.spec.dtypes import Array
 from oracle.spec.quantity import VALUE, Mode
 
+#: A tensor of more elements than this takes any kernel several blocks.
+_BLOCKS = 1 << 15
 _BY_VARIANT = {
     **dict.fromkeys((*LAYOUTS, Variant.OFFSET), Cause.LAYOUT),
     Variant.AMONG_OTHERS: Cause.STATE,
-    Variant.TILED: Cause.ACCUMULATOR,
 }
 
 
+SOFT_LABELS, IGNORED_ROWS, REPEATED_LABEL = "soft labels", "ignored rows", "a repeated label"
+
+
 class Diagnosis:
+    """The experiments on one witness of one symptom."""
+
     def __init__(self, grader: Grader, witness: Graded, symptom: Symptom) -> None:
         self._grader, self._witness, self._symptom, self._case = grader, witness, symptom, witness.case
 
+    def conditions(self) -> set[str]:
+        """The kinds of label without which the witness is sound."""
+        case, symptom = self._case, self._symptom
+        if symptom.verdict is not Verdict.WRONG or symptom.cause in (Cause.CRASH, Cause.NO_GRADIENT):
+            return set()
+        changes = {
+            SOFT_LABELS: perturb.hardened,
+            IGNORED_ROWS: perturb.with_labels_kept,
+            REPEATED_LABEL: perturb.with_distinct_labels,
+        }
+        # The slope by a hard label may be anything down to 0, so hardening it would cure any fault there.
+        if case.overload.labels and self._witness.quantity.arg == case.overload.labels.name:
+            del changes[SOFT_LABELS]
+        return {name for name, change in changes.items() if any(map(self._cured, self._examined(change(case))))}
+
     def cause(self, *, seeded: bool) -> Cause:
-        """`seeded` says that the witness needs a cotangent or a direction other than ones."""
+        """The likely cause. `seeded` says that the witness needs a cotangent or a direction other than ones."""
         case, cause, numbers = self._case, self._symptom.cause, self._witness.numbers
+        if self._symptom.verdict is Verdict.LOSSY:
+            return cause
         if cause is Cause.MASKED and not self._needs_the_mask():
             cause = Cause.NON_FINITE
         if cause is Cause.OFFSET and (centred := self._without_the_offset()):
             return centred.cause(seeded=seeded)
         if numbers is None or cause.family not in (Cause.MISMATCH, Cause.NON_FINITE):
             return cause
-        if case.variant is not Variant.PLAIN:
+        if case.variant is not Variant.PLAIN and case.variant is not Variant.TILED:
             return _BY_VARIANT.get(case.variant, cause)
+        if case.size > _BLOCKS and self._witness.by_unit and case.count > 1:
+            return Cause.LARGE_TENSOR
         if self._is_long():
             return Cause.ACCUMULATOR
         if cause.at_landmark:
@@ -93,10 +118,12 @@ class Diagnosis:
         """The outcomes of those that are valid calls."""
         quantity, scope = self._witness.quantity, self._grader.scope
         valid = (x for x in cases if not (violations(x.overload, x.tensors, x.options) or scope.excess(x)))
-        return [self._grader.examine(case, [quantity]).get(quantity) or Graded(case, quantity) for case in valid]
+        return [self._grader.examine(case, [quantity]).get(quantity) or Graded(case, quantity, scope) for case in valid]
 
     def _cured(self, again: Graded) -> bool:
-        return bool(again.numbers and again.numbers.worst.max(initial=0) < self._symptom.verdict.rank)
+        return bool(
+            again.numbers and not again.defects and again.numbers.worst.max(initial=0) < self._symptom.verdict.rank
+        )
 
     def _is_isolated(self) -> bool:
         beside = self._examined(perturb.by_a_few_ulps(self._case))
@@ -109,7 +136,7 @@ class Diagnosis:
         summed = case.overload.reduction(case.options) != "none" or not self._witness.by_unit
         # A row with a structure of its own is never shrunk, so its width says less.
         wide = max(case.units.sizes.values(), default=1) > max(64 if case.overload.sizes else 16, least)
-        return wide or (summed and len(case.units) > max(16, 1 if case.overload.main.core else least))
+        return wide or (summed and case.count > max(16, 1 if case.overload.main.core else least))
 
     def _needs_the_mask(self) -> bool:
         return all(map(self._cured, self._examined([perturb.unmasked(self._case)])))
@@ -130,21 +157,23 @@ class Diagnosis:
         return None
 
 
-def _error(outcome: Graded, *ranks: int) -> Array:
+def _error(graded: Graded, *ranks: int) -> Array:
     """Of the elements of these grades; infinite for a call that gave no numbers."""
-    numbers = outcome.numbers
+    numbers = graded.numbers
     return np.where(np.isin(numbers.grades, ranks), numbers.error, 0) if numbers else np.full(1, np.inf)
 
 
-def _gross(outcome: Graded) -> bool:
-    exact = outcome.numbers.expected.exact if outcome.numbers else 0
-    return bool((_error(outcome, IMPRECISE, WRONG) > np.maximum(np.abs(exact) / 8, 0.01)).any())
+def _gross(graded: Graded) -> bool:
+    exact = graded.numbers.expected.exact if graded.numbers else 0
+    return bool((_error(graded, IMPRECISE, WRONG) > np.maximum(np.abs(exact) / 8, 0.01)).any())
 
 
-def _slight(outcome: Graded) -> bool:
+def _slight(graded: Graded) -> bool:
     """Also under a hundredth of the op's scale."""
-    imprecise_tolerance = outcome.numbers.expected.imprecise_tolerance if outcome.numbers else 0
+    imprecise_tolerance = graded.numbers.expected.imprecise_tolerance if graded.numbers else 0
     return not (
-        _gross(outcome)
-        or (_error(outcome, IMPRECISE, WRONG) * 1600 * outcome.case.dtype.eps > imprecise_tolerance).any()
+        _gross(graded)
+        or (
+            _error(graded, IMPRECISE, WRONG) * 100 * IMPRECISE_ROUNDINGS * graded.case.dtype.eps > imprecise_tolerance
+        ).any()
     )

@@ -1,13 +1,15 @@
 """Make a case's call, and grade each of its results."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from oracle.cases.scope import Scope
-from oracle.expect.expectations import Expectations, arrange
+from oracle.expect.expectations import Expectations, arrange, shaped_like
+from oracle.expect.tolerance import Expected, Norms, is_wide_enough
 from oracle.expect.verdict import CONVENTION, IMPRECISE, WRONG
+from oracle.judge import parity
 from oracle.judge.calls import call
 from oracle.judge.graded import Graded, Numbers
 from oracle.judge.symptoms import on_landmark
@@ -15,181 +17,183 @@ from oracle.report.causes import Cause
 from oracle.spec.case import Case, Variant
 from oracle.spec.dtypes import Array
 from oracle.spec.observation import Adapter, Failure, Observation, Reading, Why
-from oracle.spec.quantity import VALUE, Mode, Quantity
-from oracle.spec.units import COTANGENT, per_unit
+from oracle.spec.quantity import COTANGENT, Mode, Quantity
+from oracle.spec.units import per_unit
 
-#: Tensor lengths that take a kernel's scalar tail, and its vector body.
-SHORT, LONG = 3, 64
-#: Wider rows are too expensive to confirm in passing. A witness is confirmed all the same.
-EXPENSIVE_WIDTH = 256
-_MOST_MARKED = 64
+#: Units of more numbers than this are too expensive to confirm in passing. A witness is confirmed all the same.
+EXPENSIVE_UNIT = 600
+#: Exact arithmetic first looks at this many points that the reference objects to, and at so many on landmarks.
+_FIRST_FOLLOWED, _MOST_MARKED = 16, 64
+#: Of the copies of a batch that differ from the first, so many are looked at.
+_MOST_COPIES = 256
 
 
+@dataclass(frozen=True)
+class Blame:
+    """The step at fault in code that could be traced."""
+
+    #: As "file:line: code".
+    source: str
+    remedy: str = ""
+
+
+@dataclass
 class Grader:
-    def __init__(self, adapter: Adapter, scope: Scope, like: Adapter | None = None) -> None:
-        self.adapter, self.scope, self.like = adapter, scope, like
-        self._last: Expectations | None = None
+    """Holds one implementation's results against the expected ones."""
+
+    adapter: Adapter
+    scope: Scope
+    #: The implementation whose conventions it has to match.
+    like: Adapter | None = None
+    #: From a witness to the step at fault, where the implementation's code can be traced.
+    blame: Callable[[Graded, "Grader"], Blame | None] | None = None
+    _last: Expectations | None = field(default=None, init=False)
 
     def expectations(self, case: Case) -> Expectations:
-        """Calls that differ only in their variant come one after another, and share theirs."""
+        """What the `case` should return. Calls that differ only in their variant follow each other, and share it."""
         last = self._last
         if not (
             last
             and last.case.arrays is case.arrays
-            and (last.case.options, last.case.piece, last.case.copies) == (case.options, case.piece, case.copies)
+            and all(getattr(last.case, x) == getattr(case, x) for x in ("options", "piece", "copies", "regime"))
             and set(case.quantities) <= set(last.case.quantities)
         ):
             last = self._last = Expectations(case)
         return last
 
     def examine(self, case: Case, quantities: Sequence[Quantity]) -> dict[Quantity, Graded]:
+        """Call the implementation on the `case`, and grade the `quantities`. A value that failed is always there."""
         observation = call(self.adapter, case, quantities)
-        outcomes = {quantity: self._outcome(case, quantity, result) for quantity, result in observation.results.items()}
-        first = next(iter(outcomes.values()), None)
-        if first and observation.changed and not self.scope.limits.overwrites:
-            first.defects[Cause.MUTATION] = f"changed {', '.join(observation.changed)}"
+        graded = self._graded(case, observation)
+        if graded and observation.changed and not self.scope.limits.overwrites:
+            next(iter(graded.values())).defects[Cause.MUTATION] = f"changed {', '.join(observation.changed)}"
         if case.variant is Variant.REPEATED:
-            _compare_repeats(outcomes, observation, call(self.adapter, case, quantities))
-        if self.like is not None and self._like_covers(case):
-            self._hold_against_like(outcomes, call(self.like, case, quantities))
+            _compare_repeats(graded, self._graded(case, call(self.adapter, case, quantities)))
+        if self.like is not None and parity.covers(self.like, case):
+            theirs = self._graded(case, call(self.like, case, quantities))
+            for quantity in graded.keys() & theirs.keys():
+                parity.hold_against(graded[quantity], theirs[quantity], self.like)
         return {
-            quantity: outcome for quantity, outcome in outcomes.items() if quantity in quantities or outcome.defects
+            quantity: each
+            for quantity, each in graded.items()
+            if quantity in quantities or each.failure or each.defects
         }
 
-    def _outcome(self, case: Case, quantity: Quantity, result: Reading | Failure) -> Graded:
-        outcome = Graded(case, quantity)
-        if isinstance(result, Failure):
-            if result.why is Why.ABSENT:
-                # No path to the argument is a derivative of 0, which may be what it should be.
-                zeros = np.zeros(case.shape(quantity))
-                numbers = Numbers.graded(arrange(case, quantity, zeros), self.expectations(case)[quantity], case)
-                if numbers.worst.max(initial=0) <= CONVENTION:
-                    return replace(outcome, numbers=numbers)
-            outcome.failure = result
-            if cause := _blame(case, quantity, result):
-                outcome.defects[cause] = result.message
-        elif result.values.shape != case.shape(quantity):
-            outcome.defects[Cause.SHAPE] = f"shape {result.values.shape}, not {case.shape(quantity)}"
-        else:
-            if result.dtype not in _dtypes(case, quantity):
-                outcome.defects[Cause.DTYPE] = f"{result.dtype}, not {case.dtype}"
-            outcome.numbers = self._grade(case, quantity, arrange(case, quantity, result.values))
-        return outcome
+    def norms(self, graded: Graded, observed: Array | None = None) -> Norms:
+        """The norms of a `graded` result that has numbers, or of another `observed` result of the same call."""
+        assert graded.numbers is not None
+        stores = graded.case.overload.stores
+        return graded.numbers.norms(
+            self.expectations(graded.case).as_stored(graded.quantity) if stores else None, observed
+        )
 
-    def _grade(self, case: Case, quantity: Quantity, observed: Array) -> Numbers:
-        """Where the JAX reference objects, ask exact arithmetic, until it has borne the reference out."""
+    def _graded(self, case: Case, observation: Observation) -> dict[Quantity, Graded]:
+        return {
+            quantity: self._graded_result(case, quantity, result)
+            for quantity, result in observation.results.items()
+            if quantity.like_output or isinstance(result, Failure) or quantity in self.expectations(case)
+        }
+
+    def _graded_result(self, case: Case, quantity: Quantity, result: Reading | Failure) -> Graded:
+        graded = Graded(case, quantity, self.scope)
+        if isinstance(result, Failure):
+            if result.why is Why.ABSENT and quantity in self.expectations(case):
+                # No path to the argument is a derivative of 0, which may be what it should be.
+                zeros = arrange(case, quantity, np.zeros(case.shape(quantity)))
+                numbers = Numbers.graded(zeros, self.expectations(case)[quantity], case.dtype)
+                if (
+                    numbers.worst.max(initial=0) <= CONVENTION
+                    and quantity in self.expectations(case).solution.truth.quantities
+                ):
+                    graded.numbers = numbers
+                    return graded
+            graded.failure = result
+            if cause := _cause_of(case, quantity, result):
+                graded.defects[cause] = result.message
+        elif result.array.shape != (shape := case.returned_shape(quantity)):
+            graded.defects[Cause.SHAPE] = f"shape {result.array.shape}, not {shape}"
+        else:
+            # With mixed inputs, libraries differ on whether the result is promoted.
+            if not is_wide_enough(result.dtype, case.dtype):
+                graded.defects[Cause.DTYPE] = f"{result.dtype}, which is narrower than {case.dtype}"
+            if shape == case.shape(quantity):
+                observed = arrange(case, quantity, result.values)
+            else:
+                graded.copy, observed = _worst_copy(case, quantity, result.array, self.expectations(case)[quantity])
+            graded.numbers = self._numbers(case, quantity, observed)
+        return graded
+
+    def _numbers(self, case: Case, quantity: Quantity, observed: Array) -> Numbers:
+        """Where the float64 reference objects, exact arithmetic is asked, until it has borne the reference out."""
         expectations = self.expectations(case)
         solution = expectations.solution
-        numbers = Numbers.graded(observed, expectations[quantity], case)
-        for rank in (WRONG, IMPRECISE) if solution.screened.any() and case.units.width <= EXPENSIVE_WIDTH else ():
+        numbers = Numbers.graded(observed, expectations[quantity], case.dtype)
+        if not solution.sensitive and numbers.grades.any():
+            solution.add_sensitivities()
+            numbers = Numbers.graded(observed, expectations[quantity], case.dtype)
+        is_affordable = case.units.unit_size <= EXPENSIVE_UNIT and quantity in solution.truth.quantities
+        for rank in (WRONG, IMPRECISE) if solution.screened.any() and is_affordable else ():
             # Every `wrong` is followed up. An `imprecise` that the first few do not bear out is the reference's own.
-            for chunk in (16 * 4**n for n in range(8 if rank == WRONG else 2)):
+            for chunk in (_FIRST_FOLLOWED * 4**n for n in range(8 if rank == WRONG else 2)):
                 accused = np.broadcast_to(numbers.worst == rank, solution.place.shape)
                 if rank == WRONG:
                     accused = accused | per_unit(np.isnan(numbers.expected.exact), np.logical_or, False)
                 rows = np.flatnonzero(accused & solution.screened[solution.place])
-                if not len(rows):
+                # In a workload, what is imprecise counts only by its norm, which is far above the reference's error.
+                if not len(rows) or (rank == IMPRECISE and case.regime):
                     break
                 # The reference knows no conventions, and landmarks are where they are.
-                marked = rows[on_landmark(case.units.take(rows), case.dtype)][: _MOST_MARKED * (rank == WRONG)]
-                solution.make_exact(np.unique(solution.place[np.concatenate([marked, rows[:chunk]])]))
-                numbers = Numbers.graded(observed, expectations[quantity], case)
+                marked = rows[on_landmark(case.units.take(rows), case.dtype)][: _MOST_MARKED if rank == WRONG else 0]
+                chunk = max(2, chunk * _FIRST_FOLLOWED // max(case.units.unit_size, _FIRST_FOLLOWED))
+                solution.make_exact(np.unique(solution.place[np.concatenate([marked[: 4 * chunk], rows[:chunk]])]))
+                numbers = Numbers.graded(observed, expectations[quantity], case.dtype)
                 if np.broadcast_to(numbers.worst == rank, accused.shape)[rows[:chunk]].mean() > 0.5:
                     break
         return numbers
 
-    def _like_covers(self, case: Case) -> bool:
-        assert self.like is not None
-        offer = self.like.offer
-        pinned = all(case.options.get(name, value) == value for name, value in offer.pins.items())
-        return pinned and case.settings <= offer.accepts | set(offer.pins) and self.like.supports(case)
 
-    def _hold_against_like(self, outcomes: dict[Quantity, Graded], theirs: Observation) -> None:
-        assert self.like is not None
-        for quantity, outcome in outcomes.items():
-            if (result := theirs.results.get(quantity)) is None:
-                continue
-            case, ours, other = outcome.case, outcome.numbers, self._outcome(outcome.case, quantity, result)
-            outcome.shared_defects = frozenset(outcome.defects) & frozenset(other.defects)
-            if ours is None or other.numbers is None:
-                continue
-            # Two results that are each within a few roundings of one number can be twice that apart.
-            outcome.other, same = other.numbers.observed, ours.same_as(other.numbers.observed, margin=2)
-            outcome.shared = per_unit(same | (ours.grades <= CONVENTION), np.logical_and, True)
-            defensible = np.maximum(ours.grades, other.numbers.grades) == CONVENTION
-            with np.errstate(all="ignore"):
-                near = np.abs(ours.observed - outcome.other) <= ours.expected.imprecise_tolerance
-            unlike = per_unit(defensible & ~same & ~near, np.logical_or, False)
-            if unlike.any() and outcome.by_unit and len(case.units):
-                rows = np.flatnonzero(unlike)
-                first, place = case.units.take(rows).distinct()
-                unlike[rows] = ~self.wavers(self.like, case.with_units(case.units.take(rows[first])), [quantity])[
-                    quantity
-                ][0][place]
-            outcome.unlike = unlike
-
-    def spread_out(self, case: Case) -> tuple[Case, Case]:
-        """The case's units in short tensors, and in one long one."""
-        index = np.arange(len(case.units))
-        short = Case.of(case.units.take(np.repeat(index, SHORT)), case.dtype, modes=case.modes, piece=SHORT)
-        return short, Case.of(case.units.take(np.repeat(index, LONG)), case.dtype, modes=case.modes)
-
-    def wavers(
-        self, adapter: Adapter, case: Case, quantities: Sequence[Quantity]
-    ) -> dict[Quantity, tuple[Array, Array, Array]]:
-        """Which units get one result in a short tensor and another in a long one, and those two results."""
-        count = len(case.units)
-        found = dict.fromkeys(quantities, (np.zeros(count, bool), np.zeros(count), np.zeros(count)))
-        if case.overload.reduction(case.options) != "none" or case.overload.ranks.stop == 1:
-            return found
-        short, long = self.spread_out(case)
-        if self.scope.excess(short.pieces()[0]) or self.scope.excess(long):
-            return found
-        results = [call(adapter, each, quantities).results for each in (short, long)]
-        for quantity in quantities:
-            a, b = (each.get(quantity) for each in results)
-            if not (isinstance(a, Reading) and isinstance(b, Reading) and long.separable(quantity)):
-                continue
-            if (a.values.shape, b.values.shape) == (short.shape(quantity), long.shape(quantity)):
-                first, second = (
-                    arrange(short, quantity, a.values)[::SHORT],
-                    arrange(long, quantity, b.values)[::LONG],
-                )
-                expected = self.expectations(case)[quantity]
-                numbers = Numbers.graded(
-                    first, replace(expected, accurate_tolerance=np.maximum(expected.imprecise_tolerance, 0)), case
-                )
-                differs = ~numbers.same_as(second) & (expected.open_radius > 0)
-                found[quantity] = per_unit(differs, np.logical_or, False), first, second
-        return found
+def _worst_copy(case: Case, quantity: Quantity, result: Array, expected: Expected) -> tuple[int, Array]:
+    """Of the `result` for all copies of the batch: the number of the copy with the largest error, and its part."""
+    key = COTANGENT if shaped_like(case, quantity) is case.overload.result else quantity.arg
+    axis, shape = case.batch_axis(key), case.shape(quantity)
+    assert axis is not None
+    copies = np.moveaxis(result.reshape(*shape[:axis], case.copies, *shape[axis:]), axis, 0)
+    # Nearly all copies have the same bits, and comparing those is far quicker than grading them.
+    bits, step = copies.view(f"u{copies.itemsize}"), max(1, (1 << 24) // copies[0].size)
+    slabs = (bits[start : start + step] != bits[0] for start in range(0, len(bits), step))
+    differing = np.flatnonzero(np.concatenate([slab.reshape(len(slab), -1).any(axis=1) for slab in slabs]))
+    chosen = [
+        0,
+        *differing[np.unique(np.linspace(0, len(differing) - 1, _MOST_COPIES if len(differing) else 0).astype(int))],
+    ]
+    parts = [arrange(case, quantity, copies[each].astype(float)) for each in chosen]
+    graded = [Numbers.graded(part, expected, case.dtype) for part in parts]
+    worst = max(range(len(parts)), key=lambda at: (graded[at].worst.max(), graded[at].excess.max()))
+    return int(chosen[worst]), parts[worst]
 
 
-def _dtypes(case: Case, quantity: Quantity) -> list[str]:
-    """With mixed inputs, libraries differ on whether the result is promoted."""
-    return list(dict.fromkeys([case.dtype, *(case.dtype_of(key) for key in (*case.units.reals, COTANGENT))]))
-
-
-def _blame(case: Case, quantity: Quantity, failure: Failure) -> Cause | None:
-    """None if the failure only shows that something is not offered."""
+def _cause_of(case: Case, quantity: Quantity, failure: Failure) -> Cause | None:
+    """The fault that a `failure` is, or None if it only shows that something is not offered."""
     if failure.why is Why.CRASHED:
         return Cause.CRASH
-    optional_variant = case.variant.mixed or case.variant in (Variant.VMAP, Variant.TRAINING, Variant.OUT)
-    if failure.why is Why.REFUSED or optional_variant or case.units.non_finite.any():
+    # No kernel owes these ways of calling it, nor an answer to inputs that are already NaN.
+    is_optional = case.variant.mixed or case.variant in (Variant.VMAP, Variant.TRAINING, Variant.OUT)
+    if failure.why is Why.REFUSED or is_optional or case.units.non_finite.any():
         return None
-    if quantity == VALUE:
+    if failure.why is Why.RAISED:
         return Cause.EXCEPTION
-    if quantity != Quantity(Mode.GRAD, case.overload.main.name) or case.overload.backward:
-        return None if failure.why is Why.ABSENT else Cause.EXCEPTION
-    if failure.why is Why.ABSENT:
-        # An empty result has nothing to differentiate.
-        return Cause.NO_GRADIENT if len(case.units) else None
-    return Cause.EXCEPTION
+    # An empty result has nothing to differentiate.
+    is_owed = quantity.mode is Mode.GRAD and quantity.arg in case.overload.trained and len(case.units)
+    return Cause.NO_GRADIENT if is_owed else None
 
 
-def _compare_repeats(outcomes: dict[Quantity, Graded], first: Observation, second: Observation) -> None:
-    for quantity, outcome in outcomes.items():
-        a, b = first.results[quantity], second.results.get(quantity)
-        if isinstance(a, Reading) and not (
-            isinstance(b, Reading) and np.array_equal(a.values, b.values, equal_nan=True)
-        ):
-            outcome.defects[Cause.UNREPEATABLE] = "a second call gave other bits"
+def _compare_repeats(first: dict[Quantity, Graded], second: dict[Quantity, Graded]) -> None:
+    """Two calls may differ within the tolerance, as atomic sums do."""
+    for quantity, graded in first.items():
+        ours, again = graded.numbers, second[quantity].numbers if quantity in second else None
+        if ours is None or (again and np.array_equal(ours.observed, again.observed, equal_nan=True)):
+            continue
+        if again and max(ours.worst.max(), again.worst.max()) < WRONG:
+            graded.varies = True
+        else:
+            graded.defects[Cause.UNREPEATABLE] = "a second call gave another result"

@@ -1,267 +1,259 @@
-"""Take one implementation of one overload through its whole plan, in one dtype."""
+"""The one path that every check's cases take: fit to the limits, call, grade, tally, and halve what raises."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from oracle.cases.lines import close_up_units
-from oracle.cases.options import combinations, further_values, options, pairs, plain_cotangents
 from oracle.cases.plan import FIRST_ORDER, Plan
-from oracle.cases.shapes import accumulations, buckets, structures
-from oracle.cases.variants import variants
+from oracle.cases.scope import Scope
+from oracle.expect.expectations import arrange
+from oracle.expect.tolerance import extreme_numbers
 from oracle.expect.verdict import Verdict
+from oracle.judge.bisect import bisected
 from oracle.judge.calls import call
 from oracle.judge.graded import Graded, Symptom
-from oracle.judge.grader import LONG, SHORT, Grader
-from oracle.judge.landmarks import landmark_results
-from oracle.judge.profiling import close_up
+from oracle.judge.grader import Grader
+from oracle.judge.grouping import Locate, Spots
+from oracle.judge.lossy import Measured, file_lossy
 from oracle.judge.tally import Tally
-from oracle.judge.witness import arguments, script
+from oracle.judge.witness import arguments, script, write_up
 from oracle.report.causes import Cause
-from oracle.report.results import Finding, LandmarkResult, Result
+from oracle.report.results import Finding
+from oracle.spec import guard
 from oracle.spec.case import Case, Variant
-from oracle.spec.dtypes import STANDARD
-from oracle.spec.observation import Cost, Reading, Why
+from oracle.spec.domains import Classes
+from oracle.spec.observation import Reading, Why
+from oracle.spec.op import Shape
 from oracle.spec.quantity import VALUE, Mode, Quantity, quantities_of
 
-#: How often a packed case that raises is halved to reach the points that do not.
-_HALVINGS = 6
-_PADDED = 2048
-_COMMON_LIMITS: tuple[dict[str, Any], ...] = (
-    *({"ndim": (ndim,)} for ndim in (2, 3, 4)),
-    {"multiple": 128},
-    {"ndim": (2,), "multiple": 128},
-)
+#: How many more calls a case that raises may take, to reach the points that do not.
+_RETRIES = 64
+Results = dict[Quantity, Graded]
 
 
 class Judge:
+    """Takes one implementation of one overload through the cases that it is given, in one dtype."""
+
     def __init__(self, grader: Grader, tally: Tally, modes: Sequence[Mode], *, secondary: bool = False) -> None:
-        """A `secondary` overload of the op may be missing from an implementation altogether."""
-        self._grader, self._tally, self._secondary = grader, tally, secondary
-        self._scope, self._adapter, self._plan = grader.scope, grader.adapter, Plan(grader.scope)
-        self._crashed = False
-        overload = self._scope.overload
-        given = {*overload.required, *self._scope.free, *self._scope.always, *self._scope.pins}
+        """The `grader`'s results in these `modes` go to the `tally`. A `secondary` overload may be missing
+        altogether.
+        """
+        self.grader, self.tally, self._secondary = grader, tally, secondary
+        #: After a crash, no further case is run.
+        self.crashed = False
+        self._measured: dict[Quantity, list[Measured]] = {}
+        scope, overload = grader.scope, grader.scope.overload
+        given = {*overload.required, *scope.free, *scope.always, *scope.pins}
+        modes = modes if grader.adapter.differentiates else (Mode.VALUE,)
         self._every = quantities_of(overload, overload.tensors)
-        self._offered = list(quantities_of(overload, given, modes if self._adapter.differentiates else (Mode.VALUE,)))
+        #: The quantities that the implementation offers, as far as is known.
+        self.offered = list(quantities_of(overload, given - set(scope.limits.frozen), modes))
         for quantity in self._every:
             tally.account(quantity.name)
-            if quantity not in self._offered:
-                why = f"takes no {quantity.arg}" if quantity.arg not in given else "only values are checked"
-                tally.leave_out(quantity.name, quantity.name, why)
+            if quantity in self.offered or (
+                quantity.along not in ("", quantity.arg) and quantity.along in scope.limits.frozen
+            ):
+                continue
+            if quantity.mode not in modes:
+                why = "only values are checked" if len(modes) == 1 else "only first derivatives are checked"
+            else:
+                why = "declared frozen" if quantity.arg in given else f"takes no {quantity.arg}"
+            tally.leave_out(quantity.name, quantity.name, why)
 
-    def run(self, template: Result, *, lead: bool) -> list[LandmarkResult]:
-        """The `lead` dtype gets every case. Where each shape costs a compilation, the others share them out."""
-        if not self.open():
-            return []
-        for case in map(self._padded, self._plan.numerics()):
-            self.judge(replace(case, unoptimized=self._adapter.skips_optimizing and case.variant is not Variant.PLAIN))
-        seen = self._landmarks(template, whole=lead or self._adapter.cost is Cost.NOTHING)
-        self._run_all(replace(case, unoptimized=self._adapter.skips_optimizing) for case in self._variety(lead))
-        if lead:
-            self._close_up()
-        return seen
-
-    def _variety(self, lead: bool) -> Iterator[Case]:
-        """The cases with a shape or options of their own: simplest first, where a fault is easiest to read."""
-        plan, cost = self._plan, self._adapter.cost
-        turn = STANDARD.index(self._scope.dtype) if self._scope.dtype in STANDARD else 0
-        step = {Cost.NOTHING: 1, Cost.JIT: 1 if lead else 4, Cost.BUILD: 6 if lead else 24}[cost]
-        shapes = (
-            case if cost is Cost.NOTHING or case.settings - {"reduction"} else replace(case, modes=FIRST_ORDER)
-            for case in structures(plan)
-        )
-        # An option moves the numerics, which differ from dtype to dtype.
-        every, shared = ((), options(plan)) if cost is Cost.BUILD else (options(plan), ())
-        yield from every
-        yield from itertools.islice(itertools.chain(shared, combinations(plan), shapes), turn % step, None, step)
-        if lead and cost is not Cost.BUILD:
-            yield from plain_cotangents(plan)
-            yield from further_values(plan)
-            yield from pairs(plan)
-            yield from itertools.islice(buckets(plan), 0, None, 1 if cost is Cost.NOTHING else 3)
-        yield from accumulations(plan)
-        for case in variants(plan):
-            mixed = cost is Cost.JIT and case.variant.mixed and not case.settings - {"reduction"}
-            if lead or cost is Cost.NOTHING or mixed:
-                yield case
+    @property
+    def scope(self) -> Scope:
+        """What the implementation is asked about."""
+        return self.grader.scope
 
     def open(self, case: Case | None = None) -> bool:
-        """Learn from an ordinary call what is offered. False if there is no point in going on."""
-        case = case or self._scope.fit(self._padded(self._plan.plain()))
+        """Learn what is offered from an ordinary call, or from the `case`. False if there is no point in going on."""
+        case = self.scope.fit(case or Plan(self.scope).plain())
         if case is None:
-            self._leave_out_all(self._scope.overload.label or "every case", "outside the declared limits")
+            self.leave_out(self.scope.overload.label or "every case", "outside the declared limits")
             return False
-        outcomes = self._grader.examine(case, self._quantities(case))
-        value = outcomes[VALUE]
-        if (
-            value.failure
-            and value.failure.why is not Why.CRASHED
-            and (self._secondary or value.failure.why is Why.REFUSED)
+        results = self.grader.examine(case, self.quantities(case))
+        value = results[VALUE]
+        if value.failure and (
+            value.failure.why is Why.REFUSED or (self._secondary and value.failure.why is Why.RAISED)
         ):
-            self._leave_out_all(self._scope.overload.label if self._secondary else "this dtype", value.failure.message)
+            self.leave_out(self.scope.overload.label if self._secondary else "this dtype", value.failure.message)
             return False
         if value.numbers is None:
-            self._tally.record(self._grader, value)
-            self._leave_out_all("every other case", f"an ordinary call fails{self._remedy(value)}")
+            self.tally.record(self.grader, value)
+            self.leave_out("every other case", "an ordinary call fails")
             return False
-        for quantity, outcome in outcomes.items():
-            if quantity in self._offered and (why := self._not_offered(outcome)):
-                if self._essential(quantity) and outcome.failure:
-                    outcome.defects = outcome.defects or {Cause.NO_GRADIENT: outcome.failure.message}
-                    self._tally.record(self._grader, outcome)
-                # Without an argument's gradient, its other derivatives mean nothing.
-                for each in [
-                    each
-                    for each in self._offered
-                    if each == quantity or (quantity.mode is Mode.GRAD and quantity.arg in (each.arg, each.along))
-                ]:
-                    self._offered.remove(each)
-                    self._tally.leave_out(each.name, _named(each), why)
+        for quantity, graded in results.items():
+            if quantity in self.offered and (why := _missing(graded)):
+                self._give_up(graded, why)
         return True
 
-    def _remedy(self, failed: Graded) -> str:
-        """The first of some common limits under which the call goes through."""
-        if failed.failure is None or failed.failure.why is not Why.RAISED:
-            return ""
-        for limits in _COMMON_LIMITS:
-            scope = replace(self._scope, limits=replace(self._scope.limits, **limits))
-            case = scope.fit(Plan(scope).plain())
-            if case and isinstance(call(self._adapter, case, [VALUE]).results[VALUE], Reading):
-                flags = (f" --limit {name}={np.squeeze(value)}" for name, value in limits.items())
-                return f"; declare{''.join(flags)}"
-        return ""
+    def _give_up(self, graded: Graded, why: str) -> None:
+        """Stop asking for a derivative that an ordinary call lacks. That is a fault if it raised, or if it is owed."""
+        quantity = graded.quantity
+        if quantity.mode is Mode.GRAD and quantity.arg in self.scope.overload.trained and not graded.defects:
+            # Every call would show it, so there is nothing to shrink.
+            graded = replace(graded, numbers=None, defects={Cause.NO_GRADIENT: why})
+            symptom, findings = Symptom(Verdict.WRONG, Cause.NO_GRADIENT), self.tally.account(quantity.name).findings
+            findings.note(symptom, write_up(self.grader, graded, symptom), Spots.of(graded, np.arange(0)))
+        elif graded.defects:
+            self.tally.record(self.grader, graded)
+        # Without an argument's gradient, its other derivatives mean nothing.
+        for each in list(self.offered):
+            if each == quantity or (quantity.mode is Mode.GRAD and quantity.arg in (each.arg, each.along)):
+                self.offered.remove(each)
+                self.tally.leave_out(each.name, _named(each), why)
 
-    def _padded(self, case: Case) -> Case:
-        """Where each shape costs a compilation, the packed cases repeat their units up to one common length."""
-        count = len(case.units)
-        if self._adapter.cost is Cost.NOTHING or case.piece or len(case.batch) != 1 or not 0 < count < _PADDED:
-            return case
-        if case.overload.reduction(case.options) != "none" or case.units.width > 8:
-            return case
-        return replace(case, arrays=case.with_units(case.units.take(np.arange(_PADDED) % count)).arrays)
+    def learn_ignored_label(self) -> None:
+        """Pin the ignored label if the implementation has no option for it, yet gives such rows no gradient.
 
-    def _essential(self, quantity: Quantity) -> bool:
-        return quantity == Quantity(Mode.GRAD, self._scope.overload.main.name) and not self._scope.overload.backward
+        Its mean is then held to leaving those rows out. A one-hot encoding drops every label that is out of range,
+        which is no such feature.
+        """
+        scope, overload = self.scope, self.scope.overload
+        option, labels = overload.ignore_option, overload.labels
+        if not option or option in (*scope.free, *scope.pins) or not (labels and isinstance(labels.domain, Classes)):
+            return
+        # On a GPU, a label out of range may poison the process, which only a worker survives.
+        is_safe = guard.watch is not None or not self.grader.adapter.runs_on.startswith("cuda")
+        case = scope.fit(Plan(scope).plain())
+        if not (case and is_safe and overload.reduction(scope.options()) == "mean" and labels.name not in scope.pins):
+            return
+        ignored = overload.defaults[option]
+        if self._drops(case, ignored) and not self._drops(case, case.units.sizes[labels.domain.of]):
+            self.grader.scope = replace(scope, pins={**scope.pins, option: ignored})
 
-    def _not_offered(self, outcome: Graded) -> str | None:
-        if outcome.failure:
-            return None if outcome.failure.why is Why.CRASHED else outcome.failure.message
-        numbers, quantity = outcome.numbers, outcome.quantity
-        stopped = (
-            quantity.mode is Mode.GRAD and not self._essential(quantity) and numbers and not numbers.observed.any()
-        )
-        if stopped and numbers and np.any(np.abs(numbers.expected.exact) > numbers.expected.accurate_tolerance):
-            return f"no gradient flows to {quantity.arg}"
-        return None
+    def _drops(self, case: Case, label: object) -> bool:
+        """Whether the first unit of the `case` gets no gradient when it has the `label`, and the value stays finite."""
+        labels, gradient = case.overload.labels, Quantity(Mode.GRAD, case.overload.main.name)
+        assert labels is not None
+        if gradient not in self.offered:
+            return False
+        marked = np.array(case.units.arrays[labels.name])
+        marked[0] = label
+        changed = replace(case.with_units(case.units.updated({labels.name: marked}), case.batch), modes=FIRST_ORDER)
+        results = call(self.grader.adapter, changed, [VALUE, gradient]).results
+        value, slopes = results.get(VALUE), results.get(gradient)
+        if not (isinstance(value, Reading) and isinstance(slopes, Reading) and np.isfinite(value.values).all()):
+            return False
+        return slopes.values.shape == changed.shape(gradient) and not arrange(changed, gradient, slopes.values)[0].any()
 
-    def _leave_out_all(self, what: str, why: str) -> None:
+    def leave_out(self, what: str, why: str) -> None:
+        """Record for every quantity that `what` was not checked, and `why`."""
         for quantity in self._every:
-            self._tally.leave_out(quantity.name, what, why)
+            self.tally.leave_out(quantity.name, what, why)
 
-    def _quantities(self, case: Case) -> list[Quantity]:
-        return [quantity for quantity in case.quantities if quantity in self._offered]
+    def quantities(self, case: Case) -> list[Quantity]:
+        """Those of the `case` that the implementation offers."""
+        return [quantity for quantity in case.quantities if quantity in self.offered]
 
-    def _run_all(self, cases: Iterable[Case]) -> None:
-        for case in cases:
-            self.judge(case)
+    def check(self, case: Case, locate: Locate | None = None, quantities: Sequence[Quantity] = ()) -> Results:
+        """Judge one call of the `case`, and return its results: those of the `quantities`, or else all that are
+        offered.
 
-    def judge(self, planned: Case, halvings: int = _HALVINGS) -> dict[Quantity, Graded]:
-        if self._crashed or not self._adapter.supports(planned):
+        `locate` places a witness in a user's batch.
+        """
+        if self.crashed or not self.grader.adapter.supports(case):
             return {}
-        if limit := self._scope.excess(planned):
-            declared = getattr(self._scope.limits, limit)
-            shown = ", ".join(map(str, declared)) if isinstance(declared, tuple) else declared
-            self._leave_out_all(f"cases outside {limit}={shown}", "a declared limit")
-        case = self._scope.fit(planned)
-        if case is None or (not len(case.units) and len(planned.units)):
+        if limit := self.scope.excess(case):
+            self.leave_out(f"cases outside {self.scope.limits.stored(limit)}", "a declared limit")
+        fitted = self.scope.fit(case)
+        if fitted is None or (not len(fitted.units) and len(case.units)):
             return {}
-        outcomes = self._grader.examine(case, self._quantities(case))
-        for quantity, outcome in outcomes.items():
-            if outcome.failure and not outcome.defects:
-                what = f"some of {_named(quantity)}" if outcome.failure.why is Why.ABSENT else _circumstance(case)
-                self._tally.leave_out(quantity.name, what, outcome.failure.message)
-            self._tally.record(self._grader, outcome)
-        failure = outcomes[VALUE].failure
-        if failure and failure.why is Why.CRASHED:
-            self._crashed = True
-            self._leave_out_all("the remaining cases", "not run after a crash")
-        packed = (
-            case.variant is Variant.PLAIN and len(case.batch) == 1 and case.separable(VALUE) and len(case.units) > 1
+        results = self.grader.examine(fitted, quantities or self.quantities(fitted))
+        for quantity, graded in results.items():
+            if graded.failure and not graded.defects:
+                what = f"some of {_named(quantity)}" if graded.failure.why is Why.ABSENT else _circumstance(fitted)
+                self.tally.leave_out(quantity.name, what, graded.failure.message)
+            if graded.varies:
+                self._note_variation(graded)
+            self.tally.record(self.grader, graded, locate if fitted is case else None)
+        if any(each.failure and each.failure.why is Why.CRASHED for each in results.values()):
+            self.crashed = True
+            self.leave_out("the remaining cases", "not run after a crash")
+        return results
+
+    def _note_variation(self, graded: Graded) -> None:
+        case, quantity, cause = graded.case, graded.quantity, Cause.UNREPEATABLE
+        snippet = script(self.grader.adapter, case, quantity, cause, None)
+        text = "two calls differ within the tolerance, as atomic sums do"
+        finding = Finding(
+            Verdict.CONVENTION, text, cause.value, (), arguments(case, quantity), None, "other bits", snippet
         )
-        if failure and not self._crashed and packed and halvings and self._depends_on_values(case):
-            # Rejected points tend to be neighbours, so sorted halves soon leave them behind.
-            order = np.argsort(np.abs(case.units.position), kind="stable")
-            for half in np.array_split(order, 2):
-                self.judge(self._plan.packed(case.units.take(half), modes=case.modes, bulk=case.bulk), halvings - 1)
-        return outcomes
+        findings = self.tally.account(quantity.name).findings
+        findings.note(Symptom(Verdict.CONVENTION, cause), finding, Spots.at(np.full(1, np.nan)))
+
+    def check_each_point(self, case: Case) -> Iterator[Results]:
+        """Judge the `case`, and yield its results. If it raises, those of its parts take their place."""
+        results = self.check(case)
+        if self._halves(case, results) and self._depends_on_values(case):
+            yield from (each for _, each in bisected(case, results, self.check, self._halves, _RETRIES))
+        else:
+            yield results
+
+    def _halves(self, case: Case, results: Results) -> list[Case]:
+        value = results.get(VALUE)
+        if not (value and value.failure) or self.crashed or len(case.units) < 2 or len(case.batch) != 1:
+            return []
+        if case.variant is not Variant.PLAIN or case.copies > 1 or not case.separable(VALUE):
+            return []
+        # Ordinary points are parted from the others first. Rejected points tend to be neighbours, so sorted halves soon
+        # leave them behind.
+        is_extreme = extreme_numbers(case.units, case.dtype, self.scope.ordinary_ranges) != 1
+        if 0 < is_extreme.sum() < len(is_extreme):
+            halves = [np.flatnonzero(~is_extreme), np.flatnonzero(is_extreme)]
+        else:
+            halves = np.array_split(np.argsort(np.abs(case.units.position), kind="stable"), 2)
+        kept = {name: getattr(case, name) for name in ("modes", "bulk", "focus", "frozen")}
+        return [Plan(self.scope).packed(case.units.take(half), **kept) for half in halves]
 
     def _depends_on_values(self, case: Case) -> bool:
         """Whether the same call goes through on ordinary numbers."""
-        sampler = replace(
-            self._plan.sampler("ordinary", width=case.units.width), options=case.options, present=case.settings
-        )
-        ordinary = self._scope.fit(self._plan.packed(sampler.units(2)))
-        return ordinary is not None and self._grader.examine(ordinary, [VALUE])[VALUE].failure is None
+        plan = Plan(self.scope)
+        sampler = replace(plan.sampler("ordinary", width=case.units.width), options=case.options, present=case.settings)
+        ordinary = self.scope.fit(plan.packed(sampler.units(2)))
+        return ordinary is not None and isinstance(call(self.grader.adapter, ordinary, [VALUE]).results[VALUE], Reading)
 
-    def _landmarks(self, template: Result, *, whole: bool) -> list[LandmarkResult]:
-        """The landmarks and the non-finite inputs: graded, recorded and, if `whole`, tried at two lengths."""
-        # Rows of two have a shape of their own.
-        unoptimized = self._adapter.skips_optimizing and bool(self._scope.overload.main.core) and not whole
-        units, seen = self._plan.landmark_cases(), list[LandmarkResult]()
-        for part in (units.take(~units.non_finite), units.take(units.non_finite)):
-            if not len(part):
-                continue
-            case = self._plan.packed(part, unoptimized=unoptimized)
-            for outcome in self.judge(self._padded(case)).values():
-                seen += landmark_results(outcome, template)
-            if whole and self._adapter.cost is not Cost.BUILD and case.piece is None and not self._crashed:
-                self._check_positions(replace(case, modes=FIRST_ORDER))
-        return seen
+    def weigh(self, results: Iterable[tuple[Results, Locate | None]], shape: Shape | None = None) -> None:
+        """Measure the norms of one workload from the `results` of its calls, each with what places its witnesses.
 
-    def _close_up(self) -> None:
-        """A line through the landmarks for reports to draw, unless it would need a compilation of its own."""
-        line = self._plan.packed(close_up_units(self._plan))
-        case = self._padded(line)
-        if case is not line or line.piece or self._adapter.cost is Cost.NOTHING:
-            for quantity, outcome in self.judge(case).items():
-                profiler = self._tally.account(quantity.name).profiler
-                profiler.close_up = profiler.close_up or close_up(outcome)
+        The workload's first tensor has the `shape`, if that is not the shape of its one call.
+        """
+        totals: dict[Quantity, Measured] = {}
+        for part, locate in results:
+            for quantity, graded in part.items():
+                if graded.numbers is not None:
+                    measured = Measured.of(self.grader, graded, locate)
+                    totals[quantity] = totals[quantity] + measured if quantity in totals else measured
+        for quantity, measured in totals.items():
+            self.tally.account(quantity.name).workloads.append(measured.summary(shape))
+            # Only a lossy workload is needed again, and its arrays are large.
+            if measured.excess > 1:
+                self._measured.setdefault(quantity, []).append(measured)
 
-    def _check_positions(self, case: Case) -> None:
-        short, long = self._grader.spread_out(case)
-        if self._scope.excess(long) or self._scope.excess(short.pieces()[0]):
-            return
-        if not case.units.non_finite.any():
-            self._run_all([short, long])
-        for quantity, (differs, first, second) in self._grader.wavers(
-            self._adapter, case, self._quantities(case)
-        ).items():
-            if differs.any():
-                row = int(np.argmax(differs))
-                self._tally.note(
-                    quantity.name,
-                    *self._position_finding(case, quantity, row, first[row], second[row]),
-                    case.units.position[differs],
-                )
+    def conclude(self) -> None:
+        """Write up the quantities that were lossy on a workload."""
+        for quantity, workloads in self._measured.items() if not self.crashed else ():
+            file_lossy(self.grader, self.tally.account(quantity.name), workloads)
+        self._measured.clear()
 
-    def _position_finding(
-        self, case: Case, quantity: Quantity, row: int, first: np.ndarray, second: np.ndarray
-    ) -> tuple[Symptom, Finding]:
-        calls = [case.with_units(case.units.take([row] * length)) for length in (SHORT, LONG)]
-        cause = f"{Cause.POSITION.text}: {first.tolist()} at length {SHORT}, {second.tolist()} at length {LONG}"
-        repro = "\n".join(script(self._grader, each, quantity, Cause.POSITION, None, 0) for each in calls)
-        args = arguments(calls[1], quantity)
-        finding = Finding(Verdict.CONVENTION, cause, Cause.POSITION.value, (), args, None, second.tolist(), repro)
-        return Symptom(Verdict.CONVENTION, Cause.POSITION), finding
+
+def _missing(graded: Graded) -> str | None:
+    """Why an ordinary call has no such derivative, if it has none."""
+    if graded.failure:
+        return None if graded.failure.why is Why.CRASHED else graded.failure.message
+    numbers, quantity = graded.numbers, graded.quantity
+    # JAX gives zeros where torch gives no gradient.
+    if numbers is None or quantity.mode is not Mode.GRAD or numbers.observed.any():
+        return None
+    is_main = quantity.arg == graded.case.overload.main.name and not graded.case.overload.backward
+    is_due = np.any(np.abs(numbers.expected.exact) > numbers.expected.accurate_tolerance)
+    return f"no gradient flows to {quantity.arg}" if is_due and not is_main else None
 
 
 def _named(quantity: Quantity) -> str:
-    mixed = quantity.along not in ("", quantity.arg)
-    return f"the mixed derivative by {quantity.along} and {quantity.arg}" if mixed else quantity.name
+    is_mixed = quantity.along not in ("", quantity.arg)
+    return f"the mixed derivative by {quantity.along} and {quantity.arg}" if is_mixed else quantity.name
 
 
 def _circumstance(case: Case) -> str:

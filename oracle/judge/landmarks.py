@@ -11,12 +11,12 @@ from oracle.spec.literals import brief
 from oracle.spec.quantity import Mode
 
 
-def landmark_results(outcome: Graded, template: Result) -> Iterator[LandmarkResult]:
+def landmark_results(graded: Graded, template: Result) -> Iterator[LandmarkResult]:
     """Of the value and the derivatives by the main tensor. A row of results is shown by its last element."""
-    numbers, quantity, units = outcome.numbers, outcome.quantity, outcome.case.units
+    numbers, quantity, units = graded.numbers, graded.quantity, graded.case.units
     if (
         numbers is None
-        or not outcome.by_unit
+        or not graded.by_unit
         or quantity.mode is Mode.JVP
         or quantity.arg not in ("", units.overload.main.name)
     ):

@@ -46,10 +46,10 @@ def held(case: Case, axes: Collection[Axis]) -> str:
     return " ".join([*pairs, *(f"{name}={case.options[name]}" for name in changed)])
 
 
-def close_up(outcome: Graded) -> CloseUp | None:
+def close_up(graded: Graded) -> CloseUp | None:
     """Of a case that varies the main tensor's first element alone. Unsettled points are left out."""
-    case, numbers = outcome.case, outcome.numbers
-    if numbers is None or not outcome.by_unit or outcome.quantity not in drawn_quantities(case):
+    case, numbers = graded.case, graded.numbers
+    if numbers is None or not graded.by_unit or graded.quantity not in drawn_quantities(case):
         return None
     axis = Axis(case.overload.main.name)
     rows = np.unique(axis.read(case.units), return_index=True)[1]

@@ -5,37 +5,52 @@ from dataclasses import replace
 
 import numpy as np
 
+from oracle.cases.scope import Scope
 from oracle.spec.case import Case, Variant
+from oracle.spec.domains import Integers
 from oracle.spec.dtypes import Array
-from oracle.spec.op import Scalar
-from oracle.spec.units import Units, described, direction
+from oracle.spec.op import Scalar, Tensor
+from oracle.spec.quantity import direction
+from oracle.spec.units import Units, described
+
+#: What one more digit adds to a number's complexity, where a factor of ten adds 1.
+DIGIT = 3
+#: The lengths that a fault is tried at: one past each usual block size.
+LENGTHS = (2, 3, 4, 8, 16, 17, 32, 33, 64, 65, 129, 257, 1025, 2049, 4097, 1 << 14, 1 << 16, 1 << 18, 1 << 20)
+#: Up to this many copies of a unit are laid out one by one, so that later passes can change each.
+WRITTEN_UNITS = 64
+#: The widths that a wide row is tried at. A row of the second is short enough to write down.
+_WIDTHS = (2, 9, 33, 129, 513, 2049)
+#: Up to this length, each unit or class is left out in turn.
+_SHORT = 8
 
 
 def complexity(values: Array) -> Array:
-    """Low for numbers that a person would write: few digits, and near 1."""
+    """For each of the `values`, a number that is low if a person would write it: it has few digits, and is near 1."""
     with np.errstate(all="ignore"):
         size = np.abs(values)
         decade = np.floor(np.log10(size))
         lead = size / 10.0 ** np.maximum(decade, -307)
         digits = sum(np.abs(np.round(lead, places) - lead) > 1e-7 for places in (0, 1, 2, 4))
-        score = 1 + 3 * digits + np.abs(np.log10(size)) + 0.1 * (values < 0)
+        score = 1 + DIGIT * digits + np.abs(np.log10(size)) + 0.1 * (values < 0)
     return np.where(np.isfinite(score), score, np.where(values == 0, 0.1 * np.signbit(values), 2))
 
 
 def bulkiness(case: Case) -> tuple[int, ...]:
-    """What shrinking lowers."""
+    """The order in which cases are simpler than each other. Shrinking lowers it."""
     main = case.arrays[case.overload.main.name]
-    odd = sum(not is_plain(case, key) for key in case.arrays if key not in case.tensors)
-    return case.variant is not Variant.PLAIN, main.size, len(case.settings), main.ndim, odd
+    odd_seeds = sum(not is_plain(case, key) for key in case.arrays if key not in case.tensors)
+    others = sum(array.size for name, array in case.tensors.items() if case.shared(name) and array.ndim > 1)
+    return case.variant is not Variant.PLAIN, case.size + others, main.size, len(case.settings), main.ndim, odd_seeds
 
 
 def is_plain(case: Case, key: str) -> bool:
-    """Whether a cotangent or a direction is as simple as `ones` makes it."""
+    """Whether the `case`'s cotangent or direction under `key` is as simple as `ones` makes it."""
     return bool(np.isin(case.arrays[key], (0, 1) if described(case.overload, key).core else (1,)).all())
 
 
 def ones(case: Case, keys: Iterable[str]) -> Case:
-    """Ones; or, in a row, where ones often cancel, the first basis vector."""
+    """The `case` with ones under the `keys`. In a row, where ones often cancel, it is the first basis vector."""
     arrays = {}
     for key in keys:
         array = case.arrays[key]
@@ -45,112 +60,173 @@ def ones(case: Case, keys: Iterable[str]) -> Case:
 
 
 def plain_variant(case: Case) -> Iterator[Case]:
+    """The `case` as a plain call, if it is not one."""
     if case.variant is not Variant.PLAIN:
         yield replace(case, variant=Variant.PLAIN)
 
 
 def plain_seeds(case: Case) -> Iterator[Case]:
-    for key in case.arrays:
-        if key not in case.tensors:
-            yield ones(case, [key])
+    """The `case` with each of its cotangent and directions made plain in turn."""
+    return (ones(case, [key]) for key in case.arrays if key not in case.tensors and not is_plain(case, key))
 
 
 def fewer_units(case: Case, between: Iterable[Case] = ()) -> Iterator[Case]:
-    """Single units and a flat batch; then those in `between`; then halves, and all but one, of each axis."""
+    """Single units of the `case` and a flat batch, then those in `between`, then parts of each axis."""
     count, units = len(case.units), case.units
-    if count > 1:
-        for row in range(min(count, 6)):
-            yield case.with_units(units.take([row]))
+    if case.copies > 1:
+        yield from (
+            case.with_units(units, case.batch, copies)
+            for copies in sorted({1, case.copies // 16 or 1, case.copies // 2})
+        )
+    if count > 1 and case.copies == 1:
+        yield from (case.with_units(units.take([row])) for row in range(min(count, 6)))
     if len(case.batch) > 1:
-        yield case.with_units(units)
-    grid = np.arange(count).reshape(case.batch)
+        yield case.with_units(units, copies=case.copies)
     yield from between
+    grid = np.arange(count).reshape(case.batch)
     for axis, size in enumerate(case.batch):
-        halves = [range((size + 1) // 2), range(size // 2, size)] if size > 1 else []
-        singles = [[i for i in range(size) if i != out] for out in range(size)] if 2 < size <= 6 else []
-        for kept in (*halves, *singles):
-            index = np.take(grid, list(kept), axis=axis)
-            yield case.with_units(units.take(index.ravel()), index.shape)
+        for kept in _parts(size):
+            index = np.take(grid, kept, axis=axis)
+            yield case.with_units(units.take(index.ravel()), index.shape, case.copies)
+
+
+def _parts(size: int) -> list[Array]:
+    """Each half of an axis and, if it is short, all but each one of its places."""
+    halves = [np.arange((size + 1) // 2), np.arange(size // 2, size)] if size > 1 else []
+    return halves + [np.delete(np.arange(size), out) for out in range(size) if 2 < size <= _SHORT]
+
+
+def repeated(case: Case, units: Units, count: int) -> Case:
+    """A call like the `case` on about `count` units, which are the `units` over and over."""
+    copies = -(-count // len(units))
+    if count <= WRITTEN_UNITS:
+        units, copies = units.take(np.arange(count) % len(units)), 1
+    batch = (len(units), *(1,) * (len(case.batch) - 1)) if copies > 1 else (*(1,) * (len(case.batch) - 1), len(units))
+    return case.with_units(units, batch if case.batch else case.overload.batch(len(units)), copies if case.batch else 1)
+
+
+def _free_letters(case: Case) -> list[str]:
+    """The core axes whose sizes nothing else depends on."""
+    overload = case.overload
+    is_structured = any(isinstance(each.domain, Integers) or each.derived for each in overload.tensors.values())
+    if is_structured or set(overload.output) - set(overload.main.core):
+        return []
+    letters = dict.fromkeys(letter for name in case.tensors for letter in overload.tensors[name].core[::-1])
+    return [letter for letter in letters if letter not in overload.fixed]
 
 
 def fewer_classes(case: Case) -> Iterator[Case]:
-    width = case.units.width
-    if width > 1 and not case.overload.sizes:
-        halves = [np.arange((width + 1) // 2), np.arange(width // 2, width)]
-        singles = [np.delete(np.arange(width), out) for out in range(width)] if 2 < width <= 8 else []
-        for kept in (*halves, *singles):
-            if len(kept) > 1:
-                yield case.with_units(with_classes(case, kept), case.batch)
+    """The `case` with a part of one of its core axes."""
+    for letter in _free_letters(case):
+        yield from (with_classes(case, letter, kept) for kept in _parts(case.units.sizes[letter]) if len(kept) > 1)
 
 
-def ends_of_row(case: Case) -> Iterator[Case]:
-    """A few classes from each end of a wide row, from few to many."""
-    width = case.units.width
-    for count in (count for count in (2, 9, 33, 129, 513, 2049) if count < width and not case.overload.sizes):
-        yield case.with_units(with_classes(case, np.r_[: count // 2, width - (count + 1) // 2 : width]), case.batch)
+def narrowings(case: Case, scope: Scope, errors: Array | None = None) -> Iterator[Case]:
+    """The `case` with only those classes of a wide row that are likeliest to matter, from few to many.
+
+    Widths are those that the `scope` allows. `errors` are those of a result that has the row's shape.
+    """
+    for letter in _free_letters(case):
+        if (size := case.units.sizes[letter]) > _WIDTHS[2]:
+            is_last = letter == case.overload.main.core[-1:]
+            ranked = _by_importance(case.units, letter, errors if is_last else None)
+            widths = dict.fromkeys(scope.width(width) if is_last else width for width in _WIDTHS)
+            yield from (with_classes(case, letter, np.sort(ranked[:width])) for width in widths if width < size)
 
 
-def periodic(case: Case) -> Iterator[Case]:
-    """Rows as wide that repeat their first few classes, and so are short to write down."""
-    if not any(getattr(tensor.domain, "simplex", False) for tensor in case.overload.tensors.values()):
-        for period in (1, 8, 64):
-            yield case.with_units(with_classes(case, np.arange(case.units.width) % period), case.batch)
+def _by_importance(units: Units, letter: str, errors: Array | None = None) -> Array:
+    """The places along an axis: the labels, the worst error, what is not finite, the extremes, the ends, the rest."""
+    size, main = units.sizes[letter], units.overload.main
+    places = []
+    for name, array in units.tensors.items():
+        tensor = units.overload.tensors[name]
+        if getattr(tensor.domain, "of", None) == letter:
+            places.append(array.ravel())
+        elif _is_distribution(tensor) and tensor.core.endswith(letter):
+            places.append(array.reshape(-1, size).argmax(axis=1))
+    if errors is not None:
+        places.append(errors.reshape(-1, size).max(axis=0).argmax(keepdims=True))
+    rest = np.arange(size)
+    if main.core.endswith(letter):
+        rows = units.arrays[main.name].reshape(-1, size)
+        finite = np.where(np.isfinite(rows), rows, np.median(rows[np.isfinite(rows)]) if np.isfinite(rows).any() else 0)
+        odd = [np.flatnonzero(mask.any(axis=0))[:1] for mask in (np.isnan(rows), rows == np.inf, rows == -np.inf)]
+        rest = np.argsort(-finite.max(axis=0))
+        places += [*odd, finite.argmax(axis=1), rest[:2], finite.argmin(axis=1)]
+    ranked = np.concatenate([*places, [0, size - 1], rest])
+    ranked = ranked[(ranked >= 0) & (ranked < size)]
+    return np.asarray(ranked[np.sort(np.unique(ranked, return_index=True)[1])])
 
 
-def stepwise(case: Case) -> Iterator[Case]:
-    """Rows as wide that are constant in a few blocks, at each block's maximum: a masked front or a late peak stays."""
+def _is_distribution(tensor: Tensor) -> bool:
+    return bool(getattr(tensor.domain, "simplex", False))
+
+
+def shorter_to_write(case: Case) -> Iterator[Case]:
+    """Rows as wide as the `case`'s that take few numbers to write down.
+
+    First they are level, but for their masks and their most important classes. Then they repeat their first classes.
+    """
     units, letter = case.units, case.overload.main.core[-1:]
-    for blocks in (4, 64) if units.width > 64 else ():
-        starts = np.arange(blocks) * units.width // blocks
-        arrays = {}
-        for key, array in units.arrays.items():
-            tensor = described(units.overload, key)
-            distribution = key in units.tensors and getattr(tensor.domain, "simplex", False)
-            if tensor.real and tensor.core.endswith(letter) and not distribution:
-                lengths = np.diff(starts, append=units.width)
-                arrays[key] = np.repeat(np.maximum.reduceat(array, starts, axis=-1), lengths, axis=-1)
-        yield case.with_units(units.updated(arrays), case.batch)
-
-
-def with_classes(case: Case, kept: Array) -> Units:
-    """Only the classes at `kept`. A label of another class becomes the last."""
-    units, arrays, letter = case.units, {}, case.overload.main.core[-1]
+    if units.width <= WRITTEN_UNITS or letter not in _free_letters(case):
+        return
+    is_kept = np.isin(np.arange(units.width), _by_importance(units, letter)[: _WIDTHS[1]])
+    level = {}
     for key, array in units.arrays.items():
         tensor = described(units.overload, key)
+        if tensor.real and tensor.core.endswith(letter) and not (key in units.tensors and _is_distribution(tensor)):
+            is_free = np.isfinite(array) & ~is_kept
+            level[key] = np.where(is_free, case.dtype.round(_level(array, is_free, bool(tensor.masked))), array)
+    yield case.with_units(units.updated(level), case.batch, case.copies)
+    if not any(map(_is_distribution, case.overload.tensors.values())):
+        yield from (
+            with_classes(case, letter, np.arange(units.width) % period, moves_labels=False) for period in (8, 61)
+        )
+
+
+def _level(rows: Array, among: Array, are_logits: bool) -> Array:
+    """One number for each row that stands for those `among` it. For logits, it keeps their total probability."""
+    count = np.maximum(among.sum(axis=-1, keepdims=True), 1)
+    if not are_logits:
+        return np.asarray(np.sqrt(np.where(among, rows * rows, 0).sum(axis=-1, keepdims=True) / count))
+    return np.asarray(np.logaddexp.reduce(np.where(among, rows, -np.inf), axis=-1, keepdims=True) - np.log(count))
+
+
+def with_classes(case: Case, letter: str, kept: Array, *, moves_labels: bool = True) -> Case:
+    """The `case` with only the places `kept` of the core axis `letter`. Its labels follow, if it `moves_labels`."""
+    units, arrays = case.units, {}
+    for key in units.arrays:
+        tensor, array = described(units.overload, key), units.once(key)
         for axis in (axis for axis, each in enumerate(tensor.core, 1) if each == letter):
             array = np.take(array, kept, axis=axis)
-        if getattr(tensor.domain, "of", None) == letter:
+        if getattr(tensor.domain, "of", None) == letter and moves_labels:
             moved = np.minimum(np.searchsorted(kept, array), len(kept) - 1)
-            array = np.where(array == units.options.get("ignore_index"), array, moved)
-        elif key in units.tensors and getattr(tensor.domain, "simplex", False):
+            array = np.where(array == units.overload.ignored_label(units.options), array, moved)
+        elif key in units.tensors and _is_distribution(tensor) and tensor.core.endswith(letter):
             # The dropped mass goes to the last class, as far as the dtype can hold it.
             rest = np.clip(1 - array[..., :-1].sum(axis=-1, keepdims=True), 0, 1)
             array = np.concatenate([array[..., :-1], case.dtype.round(rest)], axis=-1)
-        arrays[key] = array
-    return replace(units, arrays=arrays)
-
-
-def copies(case: Case, row: int, count: int) -> Case:
-    batch = (*(1,) * (len(case.batch) - 1), count) if case.batch else case.overload.batch(count)
-    return case.with_units(case.units.take(np.full(count, row)), batch)
+        arrays[key] = np.broadcast_to(array, (len(units), *array.shape[1:]))
+    return case.with_units(replace(units, arrays=arrays), case.batch, case.copies)
 
 
 def without(case: Case, name: str) -> Case:
-    """With an optional tensor left out, or an option at its default."""
+    """The `case` with the optional tensor `name` left out, or with that option at its default."""
     if name in case.tensors:
         return replace(case, arrays={k: x for k, x in case.arrays.items() if k not in (name, direction(name))})
     return with_option(case, name, case.overload.defaults[name])
 
 
 def with_option(case: Case, name: str, value: Scalar) -> Case:
-    options = {**case.options, name: value}
+    """The `case` with the `value` for the option `name`, laid out as that value asks."""
+    overload, options = case.overload, {**case.options, name: value}
     units = replace(case.units, options=options)
-    if name == "ignore_index":
-        target = units.arrays["target"]
-        units = units.updated({"target": np.where(target == case.options[name], np.asarray(options[name]), target)})
-    elif name != "reduction" and case.overload.main.axes is None:
+    if name == overload.ignore_option and overload.labels:
+        labels = units.arrays[overload.labels.name]
+        units = units.updated({overload.labels.name: np.where(labels == case.options[name], np.asarray(value), labels)})
+    elif name != "reduction" and overload.main.axes is None:
         return replace(case, options=options)
     try:
-        return case.with_units(units, case.batch)
+        return case.with_units(units, case.batch, case.copies)
     except np.exceptions.AxisError:
         return case

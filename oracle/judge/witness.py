@@ -1,39 +1,49 @@
-"""Write a shrunk outcome up as a finding: its cause in words, its exact result from mpmath, and its snippet."""
+"""Write a shrunk call up as a finding: its cause in words, its exact result in high precision, and its snippet."""
 
+import math
 import textwrap
 from typing import Any
 
 import numpy as np
 
-from oracle.expect.expectations import exact_result
-from oracle.expect.verdict import CONVENTION, WRONG
-from oracle.judge.diagnosis import Diagnosis
+from oracle.cases.scope import has_soft_labels
+from oracle.expect.confirm import is_affordable
+from oracle.expect.expectations import exact_result, shaped_like
+from oracle.expect.verdict import CONVENTION, WRONG, Verdict
+from oracle.judge import perturb
+from oracle.judge.diagnosis import IGNORED_ROWS, REPEATED_LABEL, SOFT_LABELS, Diagnosis
 from oracle.judge.graded import Graded, Symptom
 from oracle.judge.grader import Grader
+from oracle.judge.remedies import settling_flags
 from oracle.judge.simpler import is_plain
-from oracle.judge.symptoms import magnitudes
 from oracle.report.causes import Cause
 from oracle.report.results import Finding
 from oracle.spec.case import Case, Variant
 from oracle.spec.dtypes import Array
 from oracle.spec.literals import compact, source
-from oracle.spec.quantity import VALUE, Mode, Quantity
-from oracle.spec.units import COTANGENT, direction, unflatten
+from oracle.spec.observation import Adapter
+from oracle.spec.quantity import COTANGENT, VALUE, Mode, Quantity
+from oracle.spec.units import unflatten
 
 MANY, SEEDED = "several elements", "a cotangent other than 1"
 #: A result with more elements than this is shown by its worst one.
 _SHOWN = 32
-#: Inputs beyond this or its inverse, or whose squares leave the dtype's range, are rare in a model.
-_EXTREME = 1e18
+#: A row of more elements than this is wide.
+_NARROW = 8
 
 
 def features(case: Case) -> frozenset[str]:
-    """All that a witness shrunk from the case could still need."""
-    found = {*case.settings, SEEDED, *([case.variant.value] if case.variant is not Variant.PLAIN else [])}
-    found |= {
-        f"{name}={case.options[name]}" for name in case.overload.selectors if case.overload.options[name].required
+    """All that a witness shrunk from the `case` could still need."""
+    overload, units = case.overload, case.units
+    selected = {f"{name}={case.options[name]}" for name in overload.selectors if overload.options[name].required}
+    held = {
+        case.variant.value: case.variant is not Variant.PLAIN,
+        MANY: case.count > 1,
+        SOFT_LABELS: has_soft_labels(units),
+        IGNORED_ROWS: perturb.ignored_rows(units).any(),
+        REPEATED_LABEL: case.count > 1 or bool(overload.labels and overload.labels.core),
     }
-    return frozenset(found | {_structure(case)} | ({MANY} if len(case.units) > 1 else set()))
+    return frozenset({*case.settings, *selected, SEEDED, _structure(case), *(name for name in held if held[name])})
 
 
 def _structure(case: Case) -> str:
@@ -41,109 +51,121 @@ def _structure(case: Case) -> str:
         return "an empty tensor"
     if len(case.batch) != len(case.overload.batch(1)):
         return "several batch axes" if case.batch else "no batch axis"
-    return "a wide row" if case.units.width > 8 else ""
+    return "a wide row" if max(case.units.sizes.values(), default=1) > _NARROW else ""
 
 
-def _seeds(case: Case, quantity: Quantity) -> list[str]:
-    """The cotangent and the direction, as far as the quantity uses them."""
-    return [COTANGENT] * (not quantity.like_output) + [direction(quantity.direction)] * bool(quantity.direction)
-
-
-def needs_of(grader: Grader, outcome: Graded) -> frozenset[str]:
-    case, scope = outcome.case, grader.scope
-    needs = set(features(case)) - {"", *scope.pins, *scope.always}
-    plain = all(is_plain(case, key) for key in _seeds(case, outcome.quantity))
+def _needs(witness: Graded, diagnosis: Diagnosis) -> frozenset[str]:
+    """What the `witness` cannot do without. Shrinking has tried to take its options and its size away."""
+    case, scope = witness.case, witness.scope
+    conditions = {SOFT_LABELS, IGNORED_ROWS, REPEATED_LABEL}
+    needs = set(features(case)) - {"", *conditions, *scope.pins, *scope.always} | diagnosis.conditions()
     # Any factor but 1 adds a rounding, which is no cause of its own.
-    if plain or outcome.numbers is None or outcome.numbers.worst.max(initial=0) < WRONG:
+    is_gross = witness.numbers is not None and witness.numbers.worst.max(initial=0) == WRONG
+    if not is_gross or all(is_plain(case, key) for key in witness.quantity.seeds):
         needs.discard(SEEDED)
-    if scope.limits.ndim or scope.limits.multiple > 1:
-        needs -= {MANY, _structure(case)}
+    if scope.limits.ndim or scope.limits.multiple > 1 or scope.limits.width:
+        needs -= {MANY, _structure(case)} - {"an empty tensor"}
     return frozenset(needs)
 
 
-def write_up(grader: Grader, outcome: Graded, symptom: Symptom, like: str = "") -> Finding:
-    case, quantity = outcome.case, outcome.quantity
-    if case.piece:
-        case = case.pieces()[0]
-    needs = needs_of(grader, outcome)
-    cause = Diagnosis(grader, outcome, symptom).cause(seeded=SEEDED in needs)
-    text, observed, exact, spot = cause.text, outcome.defects.get(symptom.cause), None, None
+def write_up(grader: Grader, witness: Graded, symptom: Symptom, like: str = "") -> Finding:
+    """The finding for a shrunk `witness` of the `symptom`. `like` names the backend that it was held against."""
+    case = witness.case.pieces()[0] if witness.case.piece else witness.case
+    diagnosis = Diagnosis(grader, witness, symptom)
+    needs = _needs(witness, diagnosis)
+    cause = diagnosis.cause(seeded=SEEDED in needs)
+    text, observed, exact, spot = cause.text, witness.defects.get(symptom.cause), None, None
     if observed is not None:
         text = f"{text}: {observed}"
-        exact = (
-            compact(exact_result(case, quantity))
-            if np.prod(case.shape(quantity)) <= _SHOWN and case.units.width < 64
-            else None
-        )
+        if math.prod(case.shape(witness.quantity)) * case.copies <= _SHOWN and case.units.unit_size <= 4 * _SHOWN:
+            exact = compact(exact_result(case, witness.quantity))
     else:
-        exact, observed, spot, other = _numbers(outcome)
-        if symptom.cause is Cause.UNLIKE:
-            text = f"{text}: {like} gives {other}"
+        exact, observed, spot, other = _numbers(witness)
+        text = f"{text}: {like} gives {other}" if symptom.cause is Cause.UNLIKE else text
     if cause not in (Cause.COTANGENT, Cause.MISMATCH):
         needs -= {SEEDED}
-    shown = sorted(needs - ({SEEDED} if cause is Cause.COTANGENT else set()) - ({MANY} if len(needs) > 1 else set()))
-    if shown:
-        text = f"{text} (with {', '.join(shown)})"
-    with np.errstate(all="ignore"):
-        largest, smallest = magnitudes(case.units)
-    high, low = min(case.dtype.max**0.5, _EXTREME), max(case.dtype.tiny**0.5, 1 / _EXTREME)
-    far = np.any(largest > high) or np.any((smallest > 0) & (smallest < low))
+    blame = grader.blame(witness, grader) if grader.blame and symptom.verdict is not Verdict.CONVENTION else None
+    extremes = witness.extremes[witness.extremes != 1]
     return Finding(
         symptom.verdict,
-        text,
+        text + _only_with(needs, cause),
         cause.value,
         tuple(sorted(needs)),
-        arguments(case, quantity),
+        arguments(case, witness.quantity),
         exact,
         observed,
-        script(grader, case, quantity, symptom.cause, exact, spot),
-        extreme=bool(far),
+        script(grader.adapter, case, witness.quantity, symptom.cause, exact, spot),
+        extreme=symptom.extreme,
+        onset=float(extremes[0]) if symptom.extreme and len(extremes) else None,
         shared=symptom.shared,
+        source=blame.source if blame else "",
+        remedy=blame.remedy if blame and blame.remedy else cause.remedy,
+        settled_by=settling_flags(grader, witness, symptom, needs),
     )
 
 
+def _only_with(needs: frozenset[str], cause: Cause) -> str:
+    """What the witness needs, in words. That which the cause or another need implies is left out."""
+    implied = {SEEDED} if cause is Cause.COTANGENT else set()
+    shown = sorted(needs - implied - ({MANY} if len(needs) > 1 else set()) - {IGNORED_ROWS})
+    parts = [f"on {IGNORED_ROWS}"] if IGNORED_ROWS in needs else []
+    parts += [f"with {', '.join(shown)}"] if shown else []
+    return f" (only {', '.join(parts)})" if parts else ""
+
+
 def arguments(case: Case, quantity: Quantity) -> dict[str, Any]:
-    args = {name: compact(case.passed(name)) for name in case.tensors}
-    args |= {
-        name: value
-        for name, value in case.options.items()
-        if name in case.settings or case.overload.options[name].required
+    """The `case`'s arguments as a report holds them, with the seeds of the `quantity` where they are not ones."""
+    passed = (name for name in case.options if name in case.settings or case.overload.options[name].required)
+    seeds = (key for key in quantity.seeds if (case.arrays[key] != 1).any())
+    return {
+        **{name: case.written(name) for name in case.tensors},
+        **{name: case.options[name] for name in passed},
+        **{key: case.written(key) for key in seeds},
     }
-    return args | {key: compact(case.arrays[key]) for key in _seeds(case, quantity) if (case.arrays[key] != 1).any()}
 
 
-def _numbers(outcome: Graded) -> tuple[Any, Any, int | None, Any]:
-    """Exact, observed, the flat index if they are one element of a large result, and the `--like` backend's."""
-    case, quantity, numbers = outcome.case, outcome.quantity, outcome.numbers
+def _numbers(witness: Graded) -> tuple[Any, Any, int | None, Any]:
+    """The exact and observed results, their flat index if they are one element of many, and the `--like` backend's."""
+    case, quantity, numbers = witness.case, witness.quantity, witness.numbers
     assert numbers is not None
-    tensor = case.overload.result if quantity.like_output else case.overload.tensors[quantity.arg]
+    tensor = shaped_like(case, quantity)
 
     def restored(array: Array) -> Array:
-        return np.asarray(unflatten(tensor, array, case.batch, case.options) if outcome.by_unit else array[0])
+        return np.asarray(unflatten(tensor, array, case.batch, case.options) if witness.by_unit else array[0])
 
     observed = restored(numbers.observed)
-    other = observed if outcome.other is None else restored(outcome.other)
-    if observed.size <= _SHOWN:
-        return exact_result(case, quantity).tolist(), observed.tolist(), None, other.tolist()
-    badness = numbers.grades + (numbers.grades > CONVENTION) * np.arctan(numbers.error) / 2
-    spot = int(np.argmax(restored(badness)))
-    if outcome.by_unit and len(case.units) > 1 and case.overload.reduction(case.options) == "none":
-        # Only its own unit needs mpmath.
-        row, *place = np.unravel_index(np.argmax(badness), badness.shape)
-        exact = exact_result(case.with_units(case.units.take([row])), quantity).reshape(badness.shape[1:])[tuple(place)]
-        marks = np.zeros(badness.shape)
-        marks[(row, *place)] = 1
-        spot = int(np.argmax(restored(marks)))
+    other = observed if witness.other is None else restored(witness.other)
+    is_repeated = case.copies > 1 and not case.is_summed(quantity)
+    badness = numbers.grades * 2 + (numbers.grades != CONVENTION) * np.arctan(numbers.error)
+    row, *place = np.unravel_index(np.argmax(badness), badness.shape)
+    is_alone = witness.by_unit and len(case.units) > 1 and case.overload.reduction(case.options) == "none"
+    if observed.size > _SHOWN and is_alone and is_affordable(case.units.take([row])):
+        # Only its own unit needs high precision.
+        own = exact_result(case.with_units(case.units.take([row])), quantity).reshape(badness.shape[1:])
+        exact = restored(np.broadcast_to(own, badness.shape))
     else:
-        exact = exact_result(case, quantity).flat[spot]
-    return float(exact), float(observed.flat[spot]), spot, float(other.flat[spot])
+        exact = exact_result(case, quantity) if is_affordable(case.units) else restored(numbers.expected.exact)
+    if observed.size <= _SHOWN and not is_repeated:
+        return exact.tolist(), observed.tolist(), None, other.tolist()
+    marks = np.zeros(badness.shape, bool)
+    marks[(row, *place)] = True
+    index, shape = list(np.argwhere(restored(marks))[0]), list(observed.shape)
+    found = [float(each[tuple(index)]) for each in (exact, observed, other)]
+    if is_repeated:
+        axis = case.batch_axis(COTANGENT if quantity.like_output else quantity.arg) or 0
+        index[axis], shape[axis] = index[axis] + witness.copy * shape[axis], shape[axis] * case.copies
+    return found[0], found[1], int(np.ravel_multi_index(index, shape)), found[2]
 
 
-def script(grader: Grader, case: Case, quantity: Quantity, cause: Cause, exact: Any, spot: int | None = None) -> str:
-    """A standalone program that prints the observed result beside the exact one."""
-    if cause in (Cause.MUTATION, Cause.CRASH) and grader.adapter.differentiates:
+def script(adapter: Adapter, case: Case, quantity: Quantity, cause: Cause, exact: Any, spot: int | None = None) -> str:
+    """A standalone program that makes the `case`'s call on the `adapter`, and prints its `quantity` beside `exact`.
+
+    What it prints depends on the `cause`. Of a large result it prints the element at the flat index `spot`.
+    """
+    if cause in (Cause.MUTATION, Cause.CRASH) and adapter.differentiates:
         quantity = next((each for each in case.quantities if each.mode is Mode.GRAD), VALUE)
-    setup, body = grader.adapter.snippet(case, quantity)
+    case = case.tiled(hollow=True)
+    setup, body = adapter.snippet(case, quantity)
     shown = "observed.tolist()" if spot is None else f"observed.reshape(-1)[{spot}].tolist()"
     lines = [body, f'print("observed:", {shown})', f'print("exact:   ", {source(exact)})']
     if cause in (Cause.EXCEPTION, Cause.NO_GRADIENT):
@@ -151,12 +173,9 @@ def script(grader: Grader, case: Case, quantity: Quantity, cause: Cause, exact: 
         lines[:2] = [f'try:\n{guarded}\nexcept Exception as error:\n    print("observed:", repr(error))']
     elif cause in (Cause.SHAPE, Cause.DTYPE):
         wanted = f"{case.shape(quantity)} {case.dtype}"
-        lines[1:] = [
-            'print("observed:", tuple(observed.shape), observed.dtype)',
-            f'print("exact:   ", "{wanted}")',
-        ]
+        lines[1:] = ['print("observed:", tuple(observed.shape), observed.dtype)', f'print("exact:   ", "{wanted}")']
     elif cause is Cause.MUTATION:
-        state = f"[{', '.join(f'{name}.tolist()' for name in [*case.tensors, *[COTANGENT] * (quantity != VALUE)])}]"
+        state = f"[{', '.join(f'{name}.tolist()' for name in [*case.tensors, *quantity.seeds])}]"
         lines = [f"before = {state}", body, f'print("observed:", {state})', 'print("exact:   ", before)']
     elif cause is Cause.UNREPEATABLE:
         lines = [body, 'print("first:   ", observed.tolist())', *lines]

@@ -8,7 +8,7 @@ from oracle.exact import Real, gradient
 from oracle.exact.number import real
 from oracle.lazy import jax
 from oracle.spec.domains import COTANGENT
-from oracle.spec.op import REDUCTION_CODES, Batching, Op, Option, Overload, Tensor, bounded, invoke
+from oracle.spec.op import REDUCTION_CODES, Batching, Op, Option, Overload, Tensor, invoke
 
 REDUCTION_CODE = Option("reduction", REDUCTION_CODES.index("mean"), (0, 2), required=True, closed=True)
 GRAD_OUTPUT = Tensor("grad_output", COTANGENT)
@@ -42,7 +42,7 @@ def of_output(output: Tensor, definition: Callable[..., Any], stable: Callable[.
     """A backward op that is handed the forward op's output, and so has a formula of its own."""
     seed = replace(GRAD_OUTPUT, core=output.core, axes=output.axes)
     parameters: tuple[Tensor | Option, ...] = (seed, output, *options)
-    return Overload(parameters, definition, stable, scale=bounded, output=output.core, order=1, backward=True)
+    return Overload(parameters, definition, stable, output=output.core, order=1, backward=True)
 
 
 def _derived(overload: Overload, names: list[str], input: str, extra: tuple[Tensor | Option, ...]) -> Overload:
@@ -69,9 +69,6 @@ def _derived(overload: Overload, names: list[str], input: str, extra: tuple[Tens
         _, pull = jax.vjp(lambda x: overload.apply(function, forward_arguments(given, x)), given[input])
         return pull(given[seed])[0]
 
-    def scale(order: int, **given: Any) -> Any:
-        return renamed(overload.scale)(order=order + 1, **given) if overload.scale else 1
-
     definition.__doc__ = f"{seed} · d/d({input}) of {(overload.definition.__doc__ or '').splitlines()[0]}"
     declared: dict[str, Tensor | Option] = {
         **{key: replace(tensor, grad=False) for key, tensor in overload.tensors.items()},
@@ -88,7 +85,6 @@ def _derived(overload: Overload, names: list[str], input: str, extra: tuple[Tens
         stable=stable,
         landmarks=renamed(overload.landmarks),
         divisor=renamed(overload.divisor),
-        scale=scale,
         output=overload.main.core,
         order=1,
         backward=True,

@@ -9,7 +9,7 @@ from oracle.lazy import jnp
 from oracle.ops.backward import backward
 from oracle.ops.stable import Floats
 from oracle.spec.domains import LABEL, PROBABILITY
-from oracle.spec.op import ELEMENT_WEIGHT, REDUCTION, Op, Overload, Tensor
+from oracle.spec.op import ELEMENT_WEIGHT, REDUCTION, Op, Overload, Role, Tensor
 
 LOG_FLOOR = -100
 #: ATen's backward op floors p(1 - p) at this. Its CPU kernel holds the constant as a float32, in every dtype.
@@ -45,7 +45,7 @@ BCE = Op(
     "bce",
     (
         Overload(
-            (Tensor("input", PROBABILITY), Tensor("target", LABEL), ELEMENT_WEIGHT, REDUCTION),
+            (Tensor("input", PROBABILITY), Tensor("target", LABEL, role=Role.LABEL), ELEMENT_WEIGHT, REDUCTION),
             definition,
             stable,
             landmarks=lambda: (0.5, 0, 1, math.exp(LOG_FLOOR)),

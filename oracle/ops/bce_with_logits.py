@@ -5,7 +5,7 @@ from dataclasses import replace
 from oracle.exact import Real, log, sigmoid
 from oracle.ops.stable import Floats, softplus
 from oracle.spec.domains import LABEL
-from oracle.spec.op import ELEMENT_WEIGHT, REDUCTION, Op, Overload, Tensor
+from oracle.spec.op import ELEMENT_WEIGHT, REDUCTION, Op, Overload, Role, Tensor
 
 
 def definition(input: Real, target: Real, pos_weight: Real | None) -> Real:
@@ -26,7 +26,7 @@ BCE_WITH_LOGITS = Op(
     "bce_with_logits",
     (
         Overload(
-            (Tensor("input"), Tensor("target", LABEL), ELEMENT_WEIGHT, REDUCTION, POS_WEIGHT),
+            (Tensor("input"), Tensor("target", LABEL, role=Role.LABEL), ELEMENT_WEIGHT, REDUCTION, POS_WEIGHT),
             definition,
             stable,
         ),

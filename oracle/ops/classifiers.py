@@ -3,8 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from oracle.exact import Real, exp, fsum, log1p, log_softmax, sigmoid
 from oracle.lazy import jnp
 from oracle.ops import bce_with_logits as binary
@@ -12,7 +10,7 @@ from oracle.ops import stable
 from oracle.ops.cross_entropy import CLASS_PROBABILITIES, LOGITS, stable_probabilities
 from oracle.ops.stable import Floats
 from oracle.spec.domains import DISTRIBUTION, LABEL, NON_NEGATIVE, POSITIVE, PROBABILITY, Interval
-from oracle.spec.op import CLASS_WEIGHT, REDUCTION, Op, Option, Overload, Tensor
+from oracle.spec.op import CLASS_WEIGHT, REDUCTION, Op, Option, Overload, Role, Tensor
 
 
 def multilabel_soft_margin(input: Real, target: Real, weight: Real | None) -> Real:
@@ -28,7 +26,12 @@ MULTILABEL_SOFT_MARGIN = Op(
     "multilabel_soft_margin_loss",
     (
         Overload(
-            (Tensor("input", core="C"), Tensor("target", LABEL, "C"), replace(CLASS_WEIGHT, grad=True), REDUCTION),
+            (
+                Tensor("input", core="C"),
+                Tensor("target", LABEL, "C", role=Role.LABEL),
+                replace(CLASS_WEIGHT, grad=True),
+                REDUCTION,
+            ),
             multilabel_soft_margin,
             stable_multilabel_soft_margin,
         ),
@@ -64,15 +67,13 @@ FOCAL = Op(
         Overload(
             (
                 Tensor("input"),
-                Tensor("target", LABEL),
+                Tensor("target", LABEL, role=Role.LABEL),
                 Option("alpha", None, (0.25, 0.0, 1.0), PROBABILITY),
                 Option("gamma", 2.0, (0.5, 0.0, 1.0, 5.0), NON_NEGATIVE),
                 REDUCTION,
             ),
             focal,
             stable_focal,
-            # The slope of the focus multiplies the cross-entropy, which grows like |x| until the sigmoid saturates.
-            scale=lambda order, size, gamma: np.clip(size, 1, 40 if order else None) * max(1, gamma) ** order,
         ),
     ),
     ("focal_loss",),
@@ -96,7 +97,6 @@ POLY = Op(
             (LOGITS, CLASS_PROBABILITIES, Option("epsilon", 2.0, (0.0, -1.0, 0.3), Interval(-1)), REDUCTION),
             poly,
             stable_poly,
-            scale=lambda order, size, epsilon: (1 if order else np.maximum(1, size)) + abs(epsilon),
         ),
     ),
     ("poly_loss",),
@@ -141,7 +141,7 @@ DICE = Op(
         Overload(
             (
                 Tensor("input", core="SC", relative_to="max"),
-                Tensor("target", DISTRIBUTION, "SC"),
+                Tensor("target", DISTRIBUTION, "SC", role=Role.LABEL),
                 CLASS_WEIGHT,
                 Option("smooth", 1.0, (0.25, 100.0, 2.0**-7), POSITIVE),
                 Option("alpha", 0.5, (0.25,), PROBABILITY),
@@ -151,7 +151,6 @@ DICE = Op(
             ),
             dice,
             stable_dice,
-            scale=lambda order, smooth: max(1, 1 / smooth) ** order,
             sizes=lambda width: {"S": 2, "C": max(width, 2)},
             ranks=range(1, 2),
             widest=129,

@@ -8,7 +8,7 @@ from oracle.lazy import jnp
 from oracle.ops import stable
 from oracle.ops.stable import Floats
 from oracle.spec.domains import DISTRIBUTION, PROBABILITY, Classes
-from oracle.spec.op import CLASS_WEIGHT, REDUCTION, Op, Option, Overload, Tensor, class_axis
+from oracle.spec.op import CLASS_WEIGHT, REDUCTION, Op, Option, Overload, Role, Tensor, class_axis
 
 
 def with_indices(input: Real, target: int, weight: Real | None, ignore_index: int, label_smoothing: Real) -> Real | int:
@@ -48,9 +48,9 @@ def kept_weight(reduction: str, target: Any, weight: Any, ignore_index: int, xp:
 
 
 LOGITS = Tensor("input", core="C", axes=class_axis, relative_to="max", masked=True)
-CLASS_INDEX = Tensor("target", Classes())
-CLASS_PROBABILITIES = Tensor("target", DISTRIBUTION, "C", axes=class_axis)
-IGNORE_INDEX = Option("ignore_index", -100, (0, 1, -1, 255))
+CLASS_INDEX = Tensor("target", Classes(), role=Role.LABEL)
+CLASS_PROBABILITIES = Tensor("target", DISTRIBUTION, "C", axes=class_axis, role=Role.LABEL)
+IGNORE_INDEX = Option("ignore_index", -100, (0, 1, -1, 255), ignores=True)
 LABEL_SMOOTHING = Option("label_smoothing", 0.0, (0.25, 0.1, 1.0), PROBABILITY)
 
 CROSS_ENTROPY = Op(

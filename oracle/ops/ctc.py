@@ -9,7 +9,7 @@ from oracle.lazy import jax, jnp
 from oracle.ops.stable import Floats, logaddexp
 from oracle.spec.domains import LOG_PROBABILITY, Integers
 from oracle.spec.dtypes import Array
-from oracle.spec.op import REDUCTION, Op, Option, Overload, Tensor
+from oracle.spec.op import REDUCTION, Op, Option, Overload, Role, Tensor
 
 
 def definition(
@@ -105,7 +105,12 @@ CTC = Op(
         Overload(
             (
                 Tensor("log_probs", LOG_PROBABILITY, "TC", axes=lambda: (0, -1), masked=True),
-                Tensor("targets", Integers("integer in [0, C), not blank", draw_targets, valid_targets), "S"),
+                Tensor(
+                    "targets",
+                    Integers("integer in [0, C), not blank", draw_targets, valid_targets),
+                    "S",
+                    role=Role.LABEL,
+                ),
                 Tensor("input_lengths", INPUT_LENGTHS),
                 Tensor("target_lengths", TARGET_LENGTHS),
                 Option("blank", 0, (1, 2)),

@@ -79,7 +79,6 @@ CTC_BACKWARD = aten(
         definition=definition,
         stable=stable,
         divisor=plain_divisor,
-        scale=lambda neg_log_likelihood: np.clip(neg_log_likelihood, 1, _LARGEST_LOSS),
         sizes=lambda width: {**ctc.sizes(width), "A": 2 * ctc.sizes(width)["S"] + 1},
         output="TC",
         ranks=range(1, 2),

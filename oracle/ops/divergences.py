@@ -1,16 +1,13 @@
 """Divergences between distributions."""
 
 from dataclasses import replace
-from typing import Any
-
-import numpy as np
 
 from oracle.exact import Real, exp, fsum, log, log_softmax
 from oracle.lazy import jnp
 from oracle.ops import stable
 from oracle.ops.stable import Floats
 from oracle.spec.domains import LABEL, LOG_PROBABILITY, POSITIVE, PROBABILITY
-from oracle.spec.op import REDUCTION, Op, Option, Overload, Shape, Tensor, selector
+from oracle.spec.op import REDUCTION, Op, Option, Overload, Role, Shape, Tensor, selector
 
 
 def kl(input: Real, target: Real) -> Real:
@@ -40,7 +37,12 @@ KL_DIV = Op(
     "kl_div",
     (
         Overload(
-            (LOG_P, Tensor("target", LABEL), KL_REDUCTION, selector("log_target", False, default=True)),
+            (
+                LOG_P,
+                Tensor("target", LABEL, role=Role.LABEL),
+                KL_REDUCTION,
+                selector("log_target", False, default=True),
+            ),
             kl,
             stable_kl,
             divisor=kl_divisor,
@@ -79,26 +81,19 @@ def stable_jensen_shannon(input: Floats, target: Floats, beta: float, temperatur
     return (beta * stable_kl_of_logs(mixture, teacher) + (1 - beta) * stable_kl_of_logs(mixture, student)).sum(axis=-1)
 
 
-def jensen_shannon_scale(order: int, input: Any, target: Any, beta: float, temperature: float) -> Any:
-    """Every derivative has terms p log p, or p log q without a mixture. Each order divides by the temperature."""
-    spread = np.maximum(np.ptp(input, axis=-1), np.ptp(target, axis=-1)) / temperature
-    return np.clip(spread, 1, 4 if order and 0 < beta < 1 else None) / temperature**order
-
-
 JSD = Op(
     "jsd_loss",
     (
         Overload(
             (
                 Tensor("input", core="C", relative_to="max"),
-                Tensor("target", core="C", relative_to="max"),
+                Tensor("target", core="C", relative_to="max", role=Role.LABEL),
                 Option("beta", 0.5, (0.25, 0.0, 1.0, 0.9), PROBABILITY),
                 Option("temperature", 1.0, (2.0, 0.5), POSITIVE),
                 REDUCTION,
             ),
             jensen_shannon,
             stable_jensen_shannon,
-            scale=jensen_shannon_scale,
         ),
     ),
     ("jsd", "jensen_shannon"),

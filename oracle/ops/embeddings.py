@@ -11,11 +11,7 @@ from oracle.ops import stable
 from oracle.ops.stable import Floats, hinge
 from oracle.spec.domains import NON_NEGATIVE, POSITIVE, SIGN, Integers, Interval
 from oracle.spec.dtypes import Array
-from oracle.spec.op import REDUCTION, Op, Option, Overload, Tensor, along_dim
-
-
-def lengths(x: Array) -> Array:
-    return np.asarray(np.hypot.reduce(np.abs(x), axis=-1))
+from oracle.spec.op import REDUCTION, Op, Option, Overload, Role, Tensor, along_dim
 
 
 def unit(x: Floats, eps: float = 0) -> Floats:
@@ -40,7 +36,6 @@ COSINE_SIMILARITY = Op(
             ),
             cosine_similarity,
             lambda x1, x2, eps: (unit(x1, eps) * unit(x2, eps)).sum(axis=-1),
-            scale=lambda order, x1, x2, eps: np.maximum(np.minimum(lengths(x1), lengths(x2)), eps) ** -order,
             ranks=range(1, 7),
         ),
     ),
@@ -68,13 +63,12 @@ COSINE_EMBEDDING = Op(
             (
                 Tensor("input1", core="D"),
                 Tensor("input2", core="D"),
-                Tensor("target", SIGN),
+                Tensor("target", SIGN, role=Role.LABEL),
                 Option("margin", 0.0, (0.5, -0.3), Interval(-1, 1)),
                 REDUCTION,
             ),
             cosine_embedding,
             stable_cosine_embedding,
-            scale=lambda order, input1, input2: np.minimum(lengths(input1), lengths(input2)) ** -order,
             ranks=range(2),
         ),
     ),
@@ -101,11 +95,6 @@ def stable_triplet(
     return hinge(close - (jnp.minimum(apart, swapped) if swap else apart) + margin)
 
 
-def triplet_scale(order: int, anchor: Array, positive: Array, negative: Array, eps: float = 1e-6) -> Any:
-    distances = [lengths(x - y + eps) for x, y in ((anchor, positive), (anchor, negative), (positive, negative))]
-    return (np.maximum(1, np.max(distances, axis=0)), 1, np.maximum(1, 1 / np.min(distances, axis=0)))[order]
-
-
 TRIPLETS = (
     Tensor("anchor", core="D", relative_to="positive"),
     Tensor("positive", core="D"),
@@ -114,7 +103,11 @@ TRIPLETS = (
 )
 SWAP = Option("swap", False, (True,))
 NORM = (Option("p", 2.0, (1.0, 3.0), Interval(1)), Option("eps", 1e-6, (0.25, 0.0), NON_NEGATIVE))
-_TRIPLET = Overload((*TRIPLETS, *NORM, SWAP, REDUCTION), triplet, stable_triplet, scale=triplet_scale)
+_TRIPLET = Overload(
+    (*TRIPLETS, *NORM, SWAP, REDUCTION),
+    triplet,
+    stable_triplet,
+)
 TRIPLET = Op("triplet_margin_loss", (_TRIPLET,))
 #: With torch's default distance. A function is not data, so another distance is an op of your own.
 TRIPLET_WITH_DISTANCE = Op(
@@ -160,14 +153,16 @@ NTXENT = Op(
         Overload(
             (
                 Tensor("input", core="ND"),
-                Tensor("target", Integers("any labels", draw_groups, lambda target: np.ones(target.shape, bool)), "N"),
+                Tensor(
+                    "target",
+                    Integers("any labels", draw_groups, lambda target: np.ones(target.shape, bool)),
+                    "N",
+                    role=Role.LABEL,
+                ),
                 Option("temperature", 0.07, (0.5, 2.0), POSITIVE),
             ),
             ntxent,
             stable_ntxent,
-            scale=lambda order, input, temperature: (
-                max(1, 1 / temperature) ** max(order, 1) * lengths(input).min(axis=-1) ** -order
-            ),
             # Seven rows make groups of unequal sizes.
             sizes=lambda width: {"N": 7 if width == 2 else 4},
             ranks=range(1),

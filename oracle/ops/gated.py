@@ -2,23 +2,15 @@
 
 import math
 
-import numpy as np
-
 from oracle.exact import Real, erfc, exp, log, pi, sigmoid, sqrt, tanh
 from oracle.lazy import jax, jnp
 from oracle.ops import stable
 from oracle.ops.backward import backward
 from oracle.ops.stable import Floats
-from oracle.spec.dtypes import Array
-from oracle.spec.op import Op, Option, Overload, Tensor, along_dim, product_gain, selector
+from oracle.spec.op import Op, Option, Overload, Tensor, along_dim, selector
 
 INPUT = Tensor("input")
 CUBIC = 0.044715
-
-
-def cubic_scale(order: int, size: Array) -> Array:
-    """A gate of a cubic saturates by x = 8, and each derivative brings down the cubic's slope."""
-    return np.clip(size / 2, 1, 4) ** (2 * order - 1) if order else np.maximum(1, size)
 
 
 def gelu(input: Real) -> Real:
@@ -28,10 +20,6 @@ def gelu(input: Real) -> Real:
 
 def stable_gelu(input: Floats) -> Floats:
     return input * jax.scipy.special.erfc(-input / math.sqrt(2)) / 2
-
-
-def gate_scale(order: int, size: Array) -> Array:
-    return product_gain(size) ** order if order else np.maximum(1, size)
 
 
 def tanh_gelu(input: Real) -> Real:
@@ -49,9 +37,7 @@ GELU = Op(
     "gelu",
     (
         Overload((INPUT, selector("approximate", "none", default=True)), gelu, stable_gelu, label="exact"),
-        Overload(
-            (INPUT, selector("approximate", "tanh")), tanh_gelu, stable_tanh_gelu, scale=cubic_scale, label="tanh"
-        ),
+        Overload((INPUT, selector("approximate", "tanh")), tanh_gelu, stable_tanh_gelu, label="tanh"),
     ),
 )
 GELU_BACKWARD = backward(GELU, "gelu_backward", "grad_output self approximate")
@@ -63,7 +49,15 @@ def silu(input: Real) -> Real:
 
 
 SILU = Op(
-    "silu", (Overload((INPUT,), silu, lambda input: input * stable.sigmoid(input), scale=gate_scale),), ("swish",)
+    "silu",
+    (
+        Overload(
+            (INPUT,),
+            silu,
+            lambda input: input * stable.sigmoid(input),
+        ),
+    ),
+    ("swish",),
 )
 SILU_BACKWARD = backward(SILU, "silu_backward", "grad_output self")
 
@@ -74,7 +68,14 @@ def mish(input: Real) -> Real:
 
 
 MISH = Op(
-    "mish", (Overload((INPUT,), mish, lambda input: input * stable.tanh(stable.softplus(input)), scale=gate_scale),)
+    "mish",
+    (
+        Overload(
+            (INPUT,),
+            mish,
+            lambda input: input * stable.tanh(stable.softplus(input)),
+        ),
+    ),
 )
 MISH_BACKWARD = backward(MISH, "mish_backward", "grad_output self")
 
@@ -97,7 +98,6 @@ GLU = Op(
             (Tensor("input", core="C", axes=along_dim), Option("dim", -1, (0, 1, -2))),
             glu,
             stable_glu,
-            scale=lambda input: np.maximum(1, np.abs(input[:, : input.shape[1] // 2]).max(axis=1)),
             output="H",
             sizes=lambda width: {"C": width + width % 2, "H": (width + 1) // 2},
         ),

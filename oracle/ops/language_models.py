@@ -1,5 +1,6 @@
 """Losses of language-model training."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,41 +12,57 @@ from oracle.ops import cross_entropy as plain
 from oracle.ops import stable
 from oracle.ops.cross_entropy import CLASS_INDEX, IGNORE_INDEX, LABEL_SMOOTHING, LOGITS, kept_weight
 from oracle.ops.stable import Floats
+from oracle.spec.case import Regime
 from oracle.spec.domains import DISTRIBUTION, LOG_PROBABILITY, NON_NEGATIVE, POSITIVE, Interval
 from oracle.spec.dtypes import Array
-from oracle.spec.op import CLASS_WEIGHT, REDUCTION, Batching, Op, Option, Overload, Tensor, invoke, plain_divisor
+from oracle.spec.op import CLASS_WEIGHT, REDUCTION, Batching, Op, Option, Overload, Role, Tensor, invoke, plain_divisor
 
 
-def of_projection(function: Any, axis: int) -> Any:
-    """A cross-entropy, of logits W x + b in place of its input."""
+def of_projection(function: Any) -> Any:
+    """The exact cross-entropy `function`, of logits W x + b in place of its input."""
 
-    def projected(input: Any, linear_weight: Any, linear_bias: Any, **others: Any) -> Any:
+    def projected(input: Real, linear_weight: Real, linear_bias: Real | None, **others: Any) -> Any:
         """cross_entropy(linear_weight @ x + linear_bias, y)"""
-        logits = (linear_weight * input[(slice(None),) * axis + (None,)]).sum(-1)
-        logits = logits if linear_bias is None else logits + linear_bias
-        return invoke(function, {**others, "input": stored(logits) if isinstance(logits, Real) else logits})
+        logits = (linear_weight * input[None]).sum(-1)
+        return invoke(function, {**others, "input": stored(logits if linear_bias is None else logits + linear_bias)})
 
     return projected
 
 
-def projection_scale(order: int, input: Array, linear_weight: Array) -> Any:
-    if order:
-        return np.maximum(np.maximum(1, np.abs(input).max(axis=1)), np.abs(linear_weight).max(axis=(1, 2))) ** order
-    return np.maximum(1, np.abs(linear_weight * input[:, None]).sum(axis=2).max(axis=1))
+def of_stable_projection(function: Any) -> Any:
+    """The stable cross-entropy `function`, of logits W x + b in place of its input."""
+
+    def projected(input: Floats, linear_weight: Floats, linear_bias: Floats | None, **others: Any) -> Any:
+        logits = input @ linear_weight[0].T
+        logits = logits if linear_bias is None else logits + linear_bias
+        return invoke(function, {**others, "input": stable.stored(logits)})
+
+    return projected
+
+
+def trained_head(sampler: Any, regime: Regime, count: int, drawn: Mapping[str, Array]) -> dict[str, Array]:
+    """Hidden states that lean towards their labels' rows of the weight, and rows that have a part in common."""
+    rows, target = drawn["linear_weight"][0], drawn["target"]
+    own = rows[target] if target.ndim == 1 else target @ rows
+    learnt = {Regime.FRESH: 0, Regime.MID_TRAINING: 6, Regime.CONVERGED: 12}[regime]
+    hidden = sampler.rng.standard_normal(own.shape) + learnt * own / np.linalg.norm(own, axis=-1, keepdims=True)
+    return {"input": hidden, "linear_weight": (rows + rows[0] / 2)[None]}
 
 
 FEATURES = (Tensor("input", core="D"), Tensor("linear_weight", core="CD", batching=Batching.SHARED))
 BIAS = Tensor("linear_bias", core="C", batching=Batching.SHARED, optional=True)
 _LINEAR = Overload(
     (*FEATURES, CLASS_INDEX, BIAS, CLASS_WEIGHT, REDUCTION, IGNORE_INDEX, LABEL_SMOOTHING),
-    of_projection(plain.with_indices, 0),
-    of_projection(plain.stable_indices, 1),
+    of_projection(plain.with_indices),
+    of_stable_projection(plain.stable_indices),
     divisor=kept_weight,
-    scale=projection_scale,
     # Either many features or many classes: both at once are too expensive.
     sizes=lambda width: {"C": 3} if width < 1000 else {"C": width, "D": 2},
     ranks=range(2),
     widest=1031,
+    workload=trained_head,
+    workload_sizes=({"C": 129, "D": 32}, {"C": (1 << 17) + 131, "D": 8}),
+    stores=True,
     label="class indices",
 )
 LINEAR_CROSS_ENTROPY = Op(
@@ -54,9 +71,16 @@ LINEAR_CROSS_ENTROPY = Op(
         _LINEAR,
         replace(
             _LINEAR,
-            parameters=(*FEATURES, Tensor("target", DISTRIBUTION, "C"), BIAS, CLASS_WEIGHT, REDUCTION, LABEL_SMOOTHING),
-            definition=of_projection(plain.with_probabilities, 0),
-            stable=of_projection(plain.stable_probabilities, 1),
+            parameters=(
+                *FEATURES,
+                Tensor("target", DISTRIBUTION, "C", role=Role.LABEL),
+                BIAS,
+                CLASS_WEIGHT,
+                REDUCTION,
+                LABEL_SMOOTHING,
+            ),
+            definition=of_projection(plain.with_probabilities),
+            stable=of_stable_projection(plain.stable_probabilities),
             divisor=plain_divisor,
             label="class probabilities",
         ),
@@ -84,14 +108,6 @@ def stable_z_loss(
     return plain.stable_indices(capped, target, None, ignore_index, label_smoothing) + penalty
 
 
-def z_loss_scale(order: int, size: Array, z_loss: float, softcap: float | None) -> Any:
-    """Capped logits are rounded before the softmax sees them, and so is the logsumexp: every derivative feels it."""
-    logits = np.maximum(1, np.minimum(size, softcap or np.inf))
-    # A cap below 1 also bends more sharply than the softmax does.
-    bend = max(1, 1 / softcap) if softcap and order == 2 else 1
-    return ((logits if softcap or not order else 1) + z_loss * logits**2) * bend
-
-
 Z_LOSS = Op(
     "cross_entropy_z_loss",
     (
@@ -108,7 +124,6 @@ Z_LOSS = Op(
             z_loss,
             stable_z_loss,
             divisor=lambda reduction, target, ignore_index, xp: kept_weight(reduction, target, None, ignore_index, xp),
-            scale=z_loss_scale,
         ),
     ),
     ("z_loss", "softcap_cross_entropy"),
@@ -133,19 +148,28 @@ def stable_dpo(label_smoothing: float, **given: Floats) -> Floats:
     return (1 - label_smoothing) * stable.softplus(-h) + label_smoothing * stable.softplus(h)
 
 
+def long_sequences(sampler: Any, regime: Regime, count: int, drawn: Mapping[str, Array]) -> dict[str, Array]:
+    """Log-probabilities of whole sequences, of which the policy has learnt to prefer the chosen ones."""
+    reference = -sampler.rng.uniform(50, 1050, (2, count))
+    preferred = {Regime.FRESH: 0, Regime.MID_TRAINING: 5, Regime.CONVERGED: 20}[regime]
+    policy = reference + sampler.rng.normal([[preferred], [-preferred]], 2 + preferred / 2, (2, count))
+    return dict(zip(SEQUENCES, [*policy, *reference], strict=True))
+
+
 DPO = Op(
     "dpo_loss",
     (
         Overload(
             (
-                *(Tensor(name, LOG_PROBABILITY) for name in SEQUENCES),
+                *(Tensor(name, LOG_PROBABILITY) for name in SEQUENCES[:2]),
+                *(Tensor(name, LOG_PROBABILITY, role=Role.CONSTANT) for name in SEQUENCES[2:]),
                 Option("beta", 0.1, (0.5, 2.0), POSITIVE),
                 Option("label_smoothing", 0.0, (0.25, 0.1), Interval(0, 0.5)),
                 REDUCTION,
             ),
             dpo,
             stable_dpo,
-            scale=lambda order, size, beta: beta**order if order else np.maximum(1, beta * size),
+            workload=long_sequences,
         ),
     ),
     ("dpo",),

@@ -3,15 +3,13 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from oracle.exact import Real, either, exp, frozen, log, pi
 from oracle.lazy import jax, jnp
 from oracle.ops.backward import backward
 from oracle.ops.cross_entropy import CLASS_INDEX, IGNORE_INDEX, kept_weight
 from oracle.ops.stable import Floats, pick
 from oracle.spec.domains import NON_NEGATIVE, POSITIVE, Interval
-from oracle.spec.op import CLASS_WEIGHT, REDUCTION, Batching, Op, Option, Overload, Tensor, class_axis, selector
+from oracle.spec.op import CLASS_WEIGHT, REDUCTION, Batching, Op, Option, Overload, Role, Tensor, class_axis, selector
 
 FULL = Option("full", False, (True,))
 
@@ -43,8 +41,6 @@ NLL = Op(
             nll,
             stable_nll,
             divisor=kept_weight,
-            # It picks one element, whatever the size of the others.
-            scale=lambda: 1,
         ),
     ),
     ("nll_loss_forward",),
@@ -95,12 +91,7 @@ def stable_poisson_of_rate(input: Floats, target: Floats, full: bool, eps: float
     return input - target * jnp.log(input + eps) + stable_stirling(target, full)
 
 
-def poisson_scale(order: int, size: Any, target: Any, full: bool) -> Any:
-    """At the optimum, terms as large as y log y cancel."""
-    return 1 if order else np.maximum(np.maximum(1, size), target * (1 + full * np.log1p(target)))
-
-
-COUNTS = (Tensor("target", NON_NEGATIVE), FULL, Option("eps", 1e-8, (0.5,), POSITIVE), REDUCTION)
+COUNTS = (Tensor("target", NON_NEGATIVE, role=Role.LABEL), FULL, Option("eps", 1e-8, (0.5,), POSITIVE), REDUCTION)
 POISSON = Op(
     "poisson_nll_loss",
     (
@@ -108,14 +99,12 @@ POISSON = Op(
             (Tensor("input"), COUNTS[0], selector("log_input", True, default=True), *COUNTS[1:]),
             poisson_of_log,
             stable_poisson_of_log,
-            scale=poisson_scale,
             label="log rates",
         ),
         Overload(
             (Tensor("input", NON_NEGATIVE), COUNTS[0], selector("log_input", False), *COUNTS[1:]),
             poisson_of_rate,
             stable_poisson_of_rate,
-            scale=poisson_scale,
             label="rates",
         ),
     ),
@@ -137,18 +126,13 @@ def stable_gaussian(input: Floats, target: Floats, var: Floats, full: bool, eps:
     return (jnp.log(var) + (input - target) ** 2 / var + full * math.log(2 * math.pi)) / 2
 
 
-def gaussian_scale(order: int, size: Any, var: Any, eps: float) -> Any:
-    variance = np.maximum(var, eps)
-    return np.maximum(1, variance**-order if order else np.maximum(np.abs(np.log(variance)), size))
-
-
 GAUSSIAN = Op(
     "gaussian_nll_loss",
     (
         Overload(
             (
                 Tensor("input", relative_to="target"),
-                Tensor("target"),
+                Tensor("target", role=Role.LABEL),
                 Tensor("var", NON_NEGATIVE, batching=Batching.ONE_AXIS),
                 FULL,
                 Option("eps", 1e-6, (0.5,), POSITIVE),
@@ -156,7 +140,6 @@ GAUSSIAN = Op(
             ),
             gaussian,
             stable_gaussian,
-            scale=gaussian_scale,
         ),
     ),
 )

@@ -11,9 +11,9 @@ from oracle.ops.cross_entropy import CLASS_INDEX
 from oracle.ops.stable import Floats, hinge, one_hot, pick, softplus
 from oracle.spec.domains import HARD_LABEL, REAL, SIGN, Integers
 from oracle.spec.dtypes import Array
-from oracle.spec.op import CLASS_WEIGHT, REDUCTION, Op, Option, Overload, Tensor
+from oracle.spec.op import CLASS_WEIGHT, REDUCTION, Op, Option, Overload, Role, Tensor
 
-SIGNED = (Tensor("input"), Tensor("target", SIGN))
+SIGNED = (Tensor("input"), Tensor("target", SIGN, role=Role.LABEL))
 MARGIN = Option("margin", 1.0, (2.0, 0.3, 0.0), REAL)
 
 
@@ -100,7 +100,6 @@ MULTI_MARGIN = Op(
             multi_margin,
             stable_multi_margin,
             landmarks=lambda margin: (-margin, margin),
-            scale=lambda order, size, p, margin: np.maximum(1, size + abs(margin)) ** max(p - order, 0),
             ranks=range(2),
         ),
     ),
@@ -143,7 +142,7 @@ MULTILABEL_MARGIN = Op(
     "multilabel_margin_loss",
     (
         Overload(
-            (SCORES, Tensor("target", LABEL_LISTS, "C"), REDUCTION),
+            (SCORES, Tensor("target", LABEL_LISTS, "C", role=Role.LABEL), REDUCTION),
             multilabel_margin,
             stable_multilabel_margin,
             landmarks=lambda: (-1, 1),

@@ -6,7 +6,7 @@ from oracle.exact import Real, log, sigmoid
 from oracle.lazy import jnp
 from oracle.ops.stable import Floats, softplus
 from oracle.spec.domains import LABEL, WEIGHT
-from oracle.spec.op import Op, Option, Overload, Tensor
+from oracle.spec.op import Op, Option, Overload, Role, Tensor
 
 #: `normalize` counts the labels that are further than this from `ignore_index`.
 IGNORED_WITHIN = 1e-6
@@ -42,10 +42,10 @@ SIGMOID_CROSS_ENTROPY = Op(
         Overload(
             (
                 Tensor("input"),
-                Tensor("target", LABEL, grad=False),
-                Tensor("pos_weight", WEIGHT, optional=True, grad=False, partial=True),
+                Tensor("target", LABEL, grad=False, role=Role.LABEL),
+                Tensor("pos_weight", WEIGHT, optional=True, grad=False, partial=True, role=Role.WEIGHT),
                 Option("normalize", False, (True,)),
-                Option("ignore_index", -100, (-1, 255, 0)),
+                Option("ignore_index", -100, (-1, 255, 0), ignores=True),
                 # `mean_all` is Paddle's name for the mean.
                 Option("reduction", "none", ("mean_all", "sum", "mean")),
             ),

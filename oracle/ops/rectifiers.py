@@ -5,7 +5,7 @@ from oracle.lazy import jnp
 from oracle.ops.backward import backward
 from oracle.ops.stable import Floats, hinge
 from oracle.spec.domains import REAL
-from oracle.spec.op import Op, Option, Overload, Rule, Tensor, bounded
+from oracle.spec.op import Op, Option, Overload, Rule, Tensor
 
 INPUT = Tensor("input")
 
@@ -81,10 +81,6 @@ def stable_hardtanh(input: Floats, min_val: float, max_val: float) -> Floats:
     return jnp.where(input <= min_val, min_val, jnp.where(input >= max_val, max_val, input))
 
 
-def clamp_scale(order: int, min_val: float, max_val: float) -> float:
-    return 1 if order else max(1, abs(min_val), abs(max_val))
-
-
 HARDTANH = Op(
     "hardtanh",
     (
@@ -93,7 +89,6 @@ HARDTANH = Op(
             hardtanh,
             stable_hardtanh,
             landmarks=lambda min_val, max_val: (min_val, max_val),
-            scale=clamp_scale,
             rules=(Rule("min_val <= max_val", lambda min_val, max_val: min_val <= max_val, {"min_val": 7.0}),),
         ),
     ),
@@ -108,7 +103,15 @@ def relu6(input: Real) -> Real | int:
 
 
 RELU6 = Op(
-    "relu6", (Overload((INPUT,), relu6, lambda input: stable_hardtanh(input, 0, 6), lambda: (6,), scale=bounded),)
+    "relu6",
+    (
+        Overload(
+            (INPUT,),
+            relu6,
+            lambda input: stable_hardtanh(input, 0, 6),
+            lambda: (6,),
+        ),
+    ),
 )
 
 
@@ -129,7 +132,14 @@ def hardswish(input: Real) -> Real:
 
 HARDSIGMOID = Op(
     "hardsigmoid",
-    (Overload((INPUT,), hardsigmoid, stable_hardsigmoid, lambda: (-3, 3), scale=bounded),),
+    (
+        Overload(
+            (INPUT,),
+            hardsigmoid,
+            stable_hardsigmoid,
+            lambda: (-3, 3),
+        ),
+    ),
     ("hard_sigmoid",),
 )
 HARDSIGMOID_BACKWARD = backward(HARDSIGMOID, "hardsigmoid_backward", "grad_output self")

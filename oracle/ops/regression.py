@@ -4,16 +4,14 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from oracle.exact import Real, cosh, log
 from oracle.lazy import jnp
 from oracle.ops.backward import backward
 from oracle.ops.stable import Floats, magnitude, softplus
 from oracle.spec.domains import NON_NEGATIVE, POSITIVE
-from oracle.spec.op import ELEMENT_WEIGHT, REDUCTION, Batching, Op, Option, Overload, Tensor
+from oracle.spec.op import ELEMENT_WEIGHT, REDUCTION, Batching, Op, Option, Overload, Role, Tensor
 
-PAIR = (Tensor("input", relative_to="target"), Tensor("target"))
+PAIR = (Tensor("input", relative_to="target"), Tensor("target", role=Role.LABEL))
 WEIGHT = replace(ELEMENT_WEIGHT, batching=Batching.FULL)
 
 
@@ -62,7 +60,6 @@ HUBER = Op(
             huber,
             stable_huber,
             landmarks=lambda delta: (-delta, delta),
-            scale=lambda order, size, delta: max(1, delta) if order else np.maximum(1, size),
         ),
     ),
 )

@@ -11,7 +11,7 @@ from oracle.ops import stable
 from oracle.ops.backward import aten, backward, of_output
 from oracle.ops.stable import Floats
 from oracle.spec.domains import POSITIVE, PROBABILITY, REAL, Interval
-from oracle.spec.op import Op, Option, Overload, Tensor, bounded
+from oracle.spec.op import Op, Option, Overload, Tensor
 
 INPUT = Tensor("input")
 
@@ -26,7 +26,17 @@ def sigmoid_backward(grad_output: Any, output: Any) -> Any:
     return grad_output * output * (1 - output)
 
 
-SIGMOID = Op("sigmoid", (Overload((INPUT,), sigmoid, lambda input: stable.sigmoid(input), scale=bounded),), ("expit",))
+SIGMOID = Op(
+    "sigmoid",
+    (
+        Overload(
+            (INPUT,),
+            sigmoid,
+            lambda input: stable.sigmoid(input),
+        ),
+    ),
+    ("expit",),
+)
 SIGMOID_BACKWARD = aten(
     "sigmoid_backward", of_output(Tensor("output", PROBABILITY), sigmoid_backward, sigmoid_backward)
 )
@@ -42,7 +52,16 @@ def tanh_backward(grad_output: Any, output: Any) -> Any:
     return grad_output * (1 - output) * (1 + output)
 
 
-TANH = Op("tanh", (Overload((INPUT,), tanh, lambda input: stable.tanh(input), scale=bounded),))
+TANH = Op(
+    "tanh",
+    (
+        Overload(
+            (INPUT,),
+            tanh,
+            lambda input: stable.tanh(input),
+        ),
+    ),
+)
 TANH_BACKWARD = aten("tanh_backward", of_output(Tensor("output", Interval(-1, 1)), tanh_backward, tanh_backward))
 
 
@@ -87,7 +106,6 @@ SOFTPLUS = Op(
             softplus,
             stable_softplus,
             landmarks=lambda beta, threshold: (threshold / beta,),
-            scale=lambda order, size, beta: beta ** (order - 1) if order else np.maximum(size, 1 / beta),
         ),
     ),
 )
@@ -105,7 +123,17 @@ def stable_softsign(input: Floats) -> Floats:
     return jnp.where(size < 1, input / (1 + size), jnp.where(input < 0, -1, 1) * (1 - 1 / (1 + size)))
 
 
-SOFTSIGN = Op("softsign", (Overload((INPUT,), softsign, stable_softsign, scale=bounded),), ("soft_sign",))
+SOFTSIGN = Op(
+    "softsign",
+    (
+        Overload(
+            (INPUT,),
+            softsign,
+            stable_softsign,
+        ),
+    ),
+    ("soft_sign",),
+)
 
 
 def logit(input: Real, eps: Real | None) -> Real:
@@ -129,8 +157,6 @@ LOGIT = Op(
             logit,
             stable_logit,
             landmarks=lambda eps: (0.5, 0, 1) if eps is None else (eps, 1 - eps),
-            # The second derivative is 1/(1 - p)² - 1/p², two terms of size 4 where it vanishes.
-            scale=lambda order: max(1, 2**order),
         ),
     ),
 )

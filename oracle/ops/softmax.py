@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from oracle import exact
 from oracle.exact import Real, exp, fsum, log
 from oracle.lazy import jnp
@@ -11,8 +9,7 @@ from oracle.ops import stable
 from oracle.ops.backward import aten, of_output
 from oracle.ops.stable import Floats
 from oracle.spec.domains import LOG_PROBABILITY, PROBABILITY
-from oracle.spec.dtypes import Array
-from oracle.spec.op import Batching, Op, Option, Overload, Tensor, along_dim, bounded, selector
+from oracle.spec.op import Batching, Op, Option, Overload, Tensor, along_dim, selector
 
 LOGITS = Tensor("input", core="C", axes=along_dim, relative_to="max", masked=True)
 DIM = Option("dim", -1, (0, 1, -2), required=True)
@@ -27,11 +24,6 @@ def stable_softmax(input: Floats) -> Floats:
     return jnp.exp(stable.log_softmax(input))
 
 
-def largest_probability(input: Array) -> Array:
-    """Every term of a softmax and of its derivatives has a probability as a factor, and wide rows have small ones."""
-    return np.asarray(1 / np.exp(input - input.max(axis=-1, keepdims=True)).sum(axis=-1))
-
-
 def softmax_backward(grad_output: Real, output: Real) -> Real:
     """y (grad_output - Σ y grad_output)"""
     return output * (grad_output - fsum(output * grad_output))
@@ -41,9 +33,7 @@ def stable_softmax_backward(grad_output: Floats, output: Floats) -> Floats:
     return output * (grad_output - (output * grad_output).sum(axis=-1, keepdims=True))
 
 
-SOFTMAX = Op(
-    "softmax", (Overload((LOGITS, DIM), softmax, stable_softmax, scale=largest_probability, output="C"),), ("_softmax",)
-)
+SOFTMAX = Op("softmax", (Overload((LOGITS, DIM), softmax, stable_softmax, output="C"),), ("_softmax",))
 SOFTMAX_BACKWARD = aten(
     "_softmax_backward_data",
     of_output(Tensor("output", PROBABILITY, "C", axes=along_dim), softmax_backward, stable_softmax_backward, DIM),
@@ -99,9 +89,10 @@ def stable_logaddexp(input: Floats, other: Floats) -> Floats:
     return stable.logaddexp(input, other)
 
 
-# Their values may be large, but all that they add to the largest input is at most log C.
 _LOGSUMEXP = Overload(
-    (LOGITS, DIM, selector("keepdim", False, default=True)), logsumexp, stable_logsumexp, scale=bounded
+    (LOGITS, DIM, selector("keepdim", False, default=True)),
+    logsumexp,
+    stable_logsumexp,
 )
 _KEPT = replace(
     _LOGSUMEXP,
@@ -124,7 +115,6 @@ LOGADDEXP = Op(
             ),
             logaddexp,
             stable_logaddexp,
-            scale=bounded,
         ),
     ),
 )

@@ -1,13 +1,27 @@
 """Stable JAX building blocks whose first and second derivatives keep their tails too."""
 
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from oracle.lazy import jax, jnp
+from oracle.spec.dtypes import DType
 
 if TYPE_CHECKING:
     Floats: TypeAlias = jax.Array
 else:
     Floats = Any
+
+
+#: While a reference is traced: the dtype that `stored` rounds to, if any.
+STORAGE: ContextVar[DType | None] = ContextVar("storage", default=None)
+
+
+def stored(x: Floats) -> Floats:
+    """`x`, marked as an intermediate that implementations hold in the dtype. Its overload has to say `stores`."""
+    if (dtype := STORAGE.get()) is None:
+        return x
+    limits = jnp.finfo(dtype.numpy)
+    return x + jax.lax.stop_gradient(jax.lax.reduce_precision(x, limits.nexp, limits.nmant) - x)
 
 
 def softplus(x: Floats) -> Floats:

@@ -19,6 +19,7 @@ FILLS = {
     Verdict.ACCURATE: "#dff2e3",
     Verdict.CONVENTION: "#dcebf7",
     Verdict.IMPRECISE: "#fdf0c8",
+    Verdict.LOSSY: "#f3dcf5",
     Verdict.WRONG: "#fad9d5",
     Verdict.UNCOVERED: "#eeeeee",
 }

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator, Sequence
 from urllib.parse import quote
 
-from oracle.expect.verdict import Verdict
+from oracle.expect.verdict import Verdict, worst
 from oracle.ops import OPS
 from oracle.render.markdown import code, escaped, fenced, table
 from oracle.render.report import lead_landmarks
-from oracle.report.report import FindingGroup, Report, worst
+from oracle.report.report import FindingGroup, Report
 from oracle.report.results import LandmarkResult, witness
 from oracle.spec.literals import brief
 

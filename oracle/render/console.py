@@ -14,6 +14,7 @@ STYLES = {
     Verdict.ACCURATE: "green",
     Verdict.CONVENTION: "cyan",
     Verdict.IMPRECISE: "yellow",
+    Verdict.LOSSY: "bold magenta",
     Verdict.WRONG: "bold red",
     Verdict.UNCOVERED: "dim",
 }

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from oracle.checks.gate.report import GateReport
 from oracle.checks.gate.runs import runs_of
+from oracle.expect.verdict import worst
 from oracle.render.gate import Topic, closing, topics
 from oracle.render.markdown import escaped, fenced, table
-from oracle.report.report import worst
 
 #: GitHub refuses a step's summary of over 1 MiB.
 _MOST_TOPICS, _LONGEST_SNIPPET = 50, 8000

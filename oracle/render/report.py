@@ -8,13 +8,13 @@ from rich.padding import Padding
 from rich.segment import Segment
 from rich.text import Text
 
-from oracle.expect.verdict import Verdict
+from oracle.expect.verdict import Verdict, worst
 from oracle.render.console import STYLES, grid, plain
-from oracle.report.report import FindingGroup, Report, worst
+from oracle.report.report import FindingGroup, Report
 from oracle.report.results import LandmarkResult, Result, witness
 from oracle.spec.literals import brief
 
-_WORDS = dict(zip(Verdict, ("ok", "conv", "imprec", "WRONG", "-"), strict=True))
+_WORDS = dict(zip(Verdict, ("ok", "conv", "imprec", "LOSSY", "WRONG", "-"), strict=True))
 _LEGEND = "ok accurate · conv convention · imprec imprecise · - not checked"
 _LANDMARKS, _DISAGREEMENTS, _CAUSES = 4, 2, 3
 
@@ -161,9 +161,14 @@ def _left_out(results: Sequence[Result], verbose: bool) -> Iterator[RenderableTy
 
 def describe(cause: FindingGroup, *, with_op: bool = False, with_snippet: bool = False) -> Iterator[RenderableType]:
     result, finding = cause.result, cause.finding
-    label = _WORDS[finding.verdict] if finding.verdict is Verdict.WRONG else str(finding.verdict)
+    label = (
+        _WORDS[finding.verdict]
+        if finding.fails and finding.verdict in (Verdict.WRONG, Verdict.LOSSY)
+        else str(finding.verdict)
+    )
     who = f"{result.op} on " * with_op + result.backend + " (shared)" * finding.shared
-    who += " (fails)" * (finding.fails and finding.verdict is not Verdict.WRONG)
+    who += " (fails)" * (finding.fails and label != _WORDS[finding.verdict])
+    who += " (extreme)" if finding.extreme else ""
     yield Text.assemble((label, STYLES[finding.verdict]), plain(f" {who}: ", "bold"), plain(finding.cause))
     yield Padding(plain(witness(result, finding)), (0, 0, 0, 2))
     if len(cause.members) > 1:
@@ -172,6 +177,10 @@ def describe(cause: FindingGroup, *, with_op: bool = False, with_snippet: bool =
         )
         dtypes = "every dtype" if len(cause.dtypes) == 4 else ", ".join(cause.dtypes)
         yield Padding(plain(f"in {', '.join(kinds)}; {dtypes}", "dim"), (0, 0, 0, 2))
+    if finding.fails and finding.remedy:
+        yield Padding(plain(f"try: {finding.remedy}"), (0, 0, 0, 2))
+    if finding.fails and finding.settled_by:
+        yield Padding(plain(f"if it is meant so: {' '.join(finding.settled_by)}"), (0, 0, 0, 2))
     if with_snippet:
         # Never wrapped, so that it can be copied.
         yield _Verbatim(f"\n{finding.repro}")

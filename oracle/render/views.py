@@ -7,14 +7,14 @@ from rich.console import Group
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from oracle.expect.verdict import Verdict
+from oracle.expect.verdict import Verdict, worst
 from oracle.render.console import STYLES
-from oracle.report.report import Report, worst
+from oracle.report.report import Report
 from oracle.report.results import LandmarkResult, Result
 from oracle.spec.literals import brief
 
 #: So that no verdict rests on its colour.
-SYMBOLS = dict(zip(Verdict, "✓◇△✗–", strict=True))
+SYMBOLS = dict(zip(Verdict, "✓◇△▽✗–", strict=True))
 _VERDICT_BY_STYLE = {style: verdict for verdict, style in STYLES.items() if verdict is not Verdict.UNCOVERED}
 
 

@@ -21,6 +21,9 @@ class Cause(StrEnum):
     MASKED = "masked"
     NON_FINITE = "non-finite"
     ACCUMULATOR = "accumulator"
+    LARGE_TENSOR = "large-tensor"
+    BIAS = "bias"
+    LOSS_SCALE = "loss-scale"
     DENOMINATOR = "denominator"
     COTANGENT = "cotangent"
     LAYOUT = "layout"
@@ -37,15 +40,22 @@ class Cause(StrEnum):
 
     @property
     def text(self) -> str:
+        """The cause in plain words."""
         return _TEXTS[self]
 
     @property
+    def remedy(self) -> str:
+        """What usually mends it, or "" if nothing general can be said."""
+        return _REMEDIES.get(self, "")
+
+    @property
     def at_landmark(self) -> bool:
+        """Whether it shows only exactly on a kink or a threshold."""
         return self in (Cause.FALSE_KINK, Cause.BAD_SLOPE, Cause.BOUNDARY)
 
     @property
     def family(self) -> "Cause":
-        """Signs of one family can be one fault, seen among different neighbours."""
+        """The cause that stands for all those that can be one fault, seen among different neighbours."""
         if self in (Cause.OVERFLOW, Cause.SINGULAR):
             return Cause.NON_FINITE
         if self.at_landmark or self in (
@@ -60,7 +70,10 @@ class Cause(StrEnum):
 
 
 _TEXTS = {
-    Cause.MISMATCH: "wrong number",
+    Cause.MISMATCH: "wrong number, of unknown cause",
+    Cause.LARGE_TENSOR: "only a large tensor goes wrong: a capped grid, a skipped block, or an offset that wraps",
+    Cause.BIAS: "results lean one way: they are truncated and not rounded, or a constant is off",
+    Cause.LOSS_SCALE: "the gradient is rounded to float16 before the loss scale lifts it",
     Cause.SLIGHT: "slightly off: an added epsilon, a rounded constant, a narrower dtype, or an approximate function",
     Cause.SATURATION: "wrong only at large or small inputs: a hidden clamp, epsilon or cut-off, or an underflow",
     Cause.FALSE_KINK: "false kink: the op is smooth here, but the formula (abs, max, clamp, where) is not",
@@ -88,5 +101,28 @@ _TEXTS = {
     Cause.UNREPEATABLE: "not deterministic: the same call gives two answers",
     Cause.POSITION: "the convention depends on the element's position in the tensor",
     Cause.UNLIKE: "a different convention",
+}
+_REMEDIES = {
+    Cause.SLIGHT: "drop the epsilon, write constants in full, and compute in float32 or wider",
+    Cause.SATURATION: "take out the clamp or the epsilon, and use a form that is stable there, such as log1p or expm1",
+    Cause.FALSE_KINK: "use one where() for both halves of the formula, or write the backward pass by hand",
+    Cause.BAD_SLOPE: "return a slope between those on the two sides",
+    Cause.BOUNDARY: "compare as the formula does: `show` prints it",
+    Cause.OFFSET: "subtract the maximum, the mean or the target before squaring or adding",
+    Cause.CANCELLATION: "use log1p, expm1 or logsigmoid in place of a difference from 1",
+    Cause.OVERFLOW: "subtract the maximum before exp, upcast before a power, and guard the input of an unused branch",
+    Cause.SINGULAR: "guard the input of the log, root or division with where(), and not only its result",
+    Cause.MASKED: "select with where() in place of multiplying by 0, and let a running maximum of -inf count as 0",
+    Cause.ACCUMULATOR: "sum in float32, and check the last block and its padding lanes",
+    Cause.LARGE_TENSOR: "cover every block, and compute offsets in 64 bits",
+    Cause.BIAS: "round to the nearest when casting, and keep constants in float32",
+    Cause.LOSS_SCALE: "multiply by the incoming gradient in float32, and round afterwards",
+    Cause.DENOMINATOR: "divide once, by the total weight of what is not ignored",
+    Cause.COTANGENT: "multiply each result by its own incoming gradient",
+    Cause.LAYOUT: "use the tensors' strides, or make them contiguous, the incoming gradient too",
+    Cause.STATE: "allocate for each call, and keep what the backward pass needs in its context",
+    Cause.DTYPE: "return the input's dtype or a wider one",
+    Cause.NO_GRADIENT: "return a gradient for it, and do not detach it",
+    Cause.MUTATION: "write to a new tensor",
 }
 CAUSES = tuple(Cause)

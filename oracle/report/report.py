@@ -3,14 +3,15 @@
 import contextlib
 import json
 import platform
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from oracle.display import Reported
-from oracle.expect.verdict import Verdict
+from oracle.expect.verdict import Verdict, worst
+from oracle.report.causes import Cause
 from oracle.report.results import Finding, LandmarkResult, Result
 from oracle.spec.case import Variant
 from oracle.spec.literals import strict
@@ -37,10 +38,6 @@ def _written(result: Result) -> dict[str, Any]:
     fields = asdict(replace(result, error_profile=None))
     del fields["error_profile"]
     return fields | {"reason": result.reason}
-
-
-def worst(verdicts: Iterable[Verdict]) -> Verdict:
-    return max(verdicts, key=lambda verdict: verdict.rank, default=Verdict.UNCOVERED)
 
 
 @dataclass(frozen=True)
@@ -85,7 +82,7 @@ def _varied_first(causes: list[FindingGroup]) -> list[FindingGroup]:
     def place(at: int) -> tuple[Any, ...]:
         cause = causes[at]
         echo = cause.finding.sign in _VAGUE and any(x.finding.sign in _VAGUE and cause.within(x) for x in causes[:at])
-        return *_severity(cause.members[0])[:3], echo
+        return *_severity(cause.members[0])[:4], echo
 
     return [causes[at] for at in sorted(range(len(causes)), key=place)]
 
@@ -101,10 +98,13 @@ def _severity(member: tuple[Result, Finding]) -> tuple[Any, ...]:
     order = ("value", "grad", "jvp", "hess").index(result.quantity.partition(":")[0])
     return (
         not finding.fails,
-        -finding.verdict.rank,
         finding.extreme,
+        # What its author may intend ranks below any wrong number.
+        bool(finding.settled_by) and finding.sign != Cause.LAYOUT,
+        -finding.verdict.severity,
         len(finding.needs) - len(_overload(finding)),
         order,
+        -(finding.error or 0) / (finding.allowed or 1),
         result.dtype != "float32",
     )
 
@@ -131,7 +131,16 @@ class Report(Reported):
                 # Each overload has a formula of its own.
                 needs = _overload(finding)
             message = str(finding.observed)[:40] if finding.sign == "exception" else ""
-            key = (result.op, result.backend, finding.verdict, finding.sign, finding.fails, needs, message)
+            key = (
+                result.op,
+                result.backend,
+                finding.verdict,
+                finding.sign,
+                finding.fails,
+                finding.extreme,
+                needs,
+                message,
+            )
             # A witness that needs an option must not stand for one that does without.
             first = groups.get((key, False), [(result, finding)])[0][1]
             apart = finding.verdict is Verdict.WRONG and set(finding.needs) < set(first.needs)

@@ -40,13 +40,42 @@ class Finding(Displayed):
     clear_points: int = 0
     #: The largest error, as a multiple of its bound.
     excess: float = 0.0
-    #: The witness needs magnitudes near the ends of the dtype's range.
+    #: It needs an input that is not ordinary, and so fails only with --strict.
     extreme: bool = False
+    #: Then: the size of the least extreme number at which it was seen.
+    onset: float | None = None
+    #: For a lossy finding: its workload's regime, the normwise error there, what the dtype allows, and the bias.
+    regime: str = ""
+    error: float | None = None
+    allowed: float | None = None
+    bias: float | None = None
+    #: The step at fault as "file:line: code", where the code could be traced.
+    source: str = ""
+    #: What to change.
+    remedy: str = ""
+    #: The flags that would leave it out, if the implementation is meant to be so.
+    settled_by: tuple[str, ...] = ()
+    #: In a user's batch, the place of the unit at fault. It is empty for a fault of the call as a whole.
+    index: tuple[int, ...] = ()
     #: The `--like` backend has it too.
     shared: bool = False
     fails: bool = False
     #: That of its result, so that it can be shown alone.
     quantity: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
+class WorkloadError:
+    """How far one whole result is from exact on one workload."""
+
+    regime: str
+    #: Of the first tensor.
+    shape: tuple[int, ...]
+    reduction: str
+    #: The normwise error, and the largest that is not lossy.
+    error: float
+    allowed: float
+    bias: float
 
 
 @dataclass(frozen=True)
@@ -69,6 +98,7 @@ class Result:
     #: What was not checked, and why.
     uncovered: Mapping[str, str] = field(default_factory=dict)
     runs_on: str = "cpu"
+    workloads: tuple[WorkloadError, ...] = ()
     #: For drawing. It is left out of the JSON.
     error_profile: ErrorProfile | None = field(default=None, compare=False, repr=False)
 

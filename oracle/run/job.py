@@ -1,32 +1,27 @@
-"""Joins ops and cases to adapters: runs one job."""
+"""Joins a job's op to its backend's adapter, and its results to a report."""
 
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
-
-import numpy as np
 
 from oracle.adapters.user import Implementation
 from oracle.cases.scope import Scope
 from oracle.errors import OracleError, unknown
 from oracle.expect.verdict import Verdict
-from oracle.judge.graded import Graded
 from oracle.judge.grader import Grader
-from oracle.judge.judge import Judge
 from oracle.judge.tally import Tally
 from oracle.report.report import Report, environment
 from oracle.report.results import LandmarkResult, Result
-from oracle.run.garbage import rare_collections
 from oracle.run.request import Job, resolve_backend, resolve_op
 from oracle.spec.dtypes import DType
 from oracle.spec.observation import Adapter
 from oracle.spec.op import Op, Overload, Scalar
-from oracle.spec.quantity import Mode, quantities_of
 
 
 @dataclass(frozen=True)
 class Done:
+    """What one job returns."""
+
     results: list[Result]
     landmark_results: list[LandmarkResult]
 
@@ -44,7 +39,10 @@ def scope_of(
     *,
     asserted: bool = False,
 ) -> Scope:
-    """With `asserted`, a pin that the function has no parameter for states what the function does."""
+    """What the `adapter` is asked about the `overload` in the `dtype`, under the `pins` and the `seed`.
+
+    With `asserted`, a pin that the function has no parameter for states what the function does.
+    """
     offer = adapter.offer
     own = {name: value for name, value in pins.items() if name in overload.options or name in overload.tensors}
     for name, option in overload.options.items():
@@ -58,7 +56,7 @@ def scope_of(
             raise NotOffered(f"takes no {name}")
     if offer.limits.dtypes and dtype not in offer.limits.dtypes:
         raise NotOffered("outside the declared dtypes")
-    for name in offer.limits.range:
+    for name in (*offer.limits.range, *offer.limits.frozen):
         if name not in overload.tensors:
             raise unknown("tensor", name, overload.tensors)
     own = {**offer.pins, **own}
@@ -68,6 +66,7 @@ def scope_of(
 
 
 def grader_of(job: Job, overload: Overload) -> Grader:
+    """The grader of the `job`'s backend on one `overload`. Raises `NotOffered` if it cannot be run."""
     op, backend = resolve_op(job.op), resolve_backend(job.backend)
     adapter = backend.adapter(op, overload, job.device) if backend.offers(op) else None
     if adapter is None:
@@ -88,38 +87,14 @@ def _like(job: Job, op: Op, overload: Overload) -> Adapter | None:
     return backend.adapter(op, overload, job.device)
 
 
-@rare_collections()
-@np.errstate(all="ignore")
-def run_job(job: Job, observer: Callable[[Graded], None] | None = None) -> Done:
-    """Judge the `job`. The `observer`, if there is one, is shown each result that is tallied."""
-    op = resolve_op(job.op)
-    tally, landmark_results = Tally(job.like or "", observer), list[LandmarkResult]()
-    template = Result(op.name, job.backend_name, job.dtype, "", Verdict.UNCOVERED)
-    started = False
-    for overload in op.overloads:
-        quantities = [quantity.name for quantity in quantities_of(overload, overload.tensors)]
-        try:
-            grader = grader_of(job, overload)
-        except NotOffered as reason:
-            for quantity in quantities:
-                tally.leave_out(quantity, overload.label or op.name, str(reason))
-            continue
-        scope = grader.scope
-        template = replace(template, runs_on=grader.adapter.runs_on)
-        for (what, why), quantity in itertools.product(scope.gaps(job.pins).items(), quantities):
-            tally.leave_out(quantity, what, why)
-        declared = scope.limits.dtypes
-        lead = job.lead or (bool(declared) and DType.FLOAT32 not in declared)
-        trial = Judge(
-            grader,
-            tally,
-            (Mode.VALUE,) if job.values_only else tuple(Mode),
-            secondary=started,
-        )
-        started = True
-        seen = trial.run(template, lead=lead)
-        landmark_results = landmark_results or seen
-    return Done(list(tally.results(template, job.strict)), landmark_results)
+def template_of(job: Job) -> Result:
+    """What all results of the `job` have in common."""
+    return Result(job.op_name, job.backend_name, job.dtype, "", Verdict.UNCOVERED)
+
+
+def results_of(job: Job, tally: Tally, template: Result) -> list[Result]:
+    """The results in the `job`'s `tally`, each like the `template`."""
+    return list(tally.results(template, strict=job.strict, built_in=job.is_built_in))
 
 
 def report_of(done: Sequence[Done], **settings: Any) -> Report:

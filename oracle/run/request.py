@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from oracle.adapters.backend import Backend
 from oracle.adapters.loading import anchored
-from oracle.adapters.registry import DEFAULT, find_backend
+from oracle.adapters.registry import BUILT_IN, DEFAULT, find_backend
 from oracle.adapters.user import Implementation
 from oracle.definitions.formula import load_op
 from oracle.errors import OracleError, unknown
@@ -18,6 +18,7 @@ from oracle.run.pins import check_generated, check_pins
 from oracle.spec.dtypes import STANDARD, DType
 from oracle.spec.limits import Limits
 from oracle.spec.op import Op, Scalar
+from oracle.spec.quantity import Mode
 
 #: None, one item, "a,b", or a sequence of those.
 Names: TypeAlias = Any
@@ -49,6 +50,16 @@ class Job:
     order: int = 2
     #: Whether to add one call of over 2^31 elements.
     huge: bool = False
+
+    @property
+    def modes(self) -> tuple[Mode, ...]:
+        """The value, and the derivatives that are checked."""
+        return tuple(mode for mode in Mode if mode.order <= (0 if self.values_only else self.order))
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether the backend is a library's, which the user cannot mend."""
+        return isinstance(self.backend, str) and self.backend in BUILT_IN
 
     @property
     def op_name(self) -> str:

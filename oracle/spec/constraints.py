@@ -128,12 +128,13 @@ def domain_violations(overload: Overload, tensors: Mapping[str, Array], options:
                 valid = (array >= 0) & (array < sizes[domain.of])
             case Integers():
                 valid = invoke(domain.valid, {**options, **sizes, **flat})
-        if name == "target" and options.get("ignore_index") is not None:
-            valid = valid | (array == options["ignore_index"])
+        if overload.tensors[name] is overload.labels and (ignored := overload.ignored_label(options)) is not None:
+            valid = valid | (array == ignored)
         if not np.all(valid):
             message = f"{name} must be {'in ' * isinstance(domain, Interval)}{domain}"
             if isinstance(domain, Classes):
-                message += f" with {domain.of} = {sizes[domain.of]}" + ", or ignore_index" * ("ignore_index" in options)
+                message += f" with {domain.of} = {sizes[domain.of]}"
+                message += f", or {overload.ignore_option}" if overload.ignore_option else ""
             stray = np.broadcast_to(array, valid.shape)[~valid][0]
             yield Violation(f"{name}.domain", f"{message}, and holds {stray.item()}")
 

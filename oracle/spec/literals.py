@@ -74,15 +74,18 @@ def _cycle(array: Array) -> Array:
     return flat
 
 
+def cycled(part: Array, shape: tuple[int, ...]) -> dict[str, Any]:
+    """The compact form of an array of the `shape` that repeats the `part`."""
+    cycle = _cycle(part)
+    return {"shape": list(shape), **({"cycle": cycle.tolist()} if len(cycle) > 1 else {"fill": cycle[0].item()})}
+
+
 def compact(array: Array) -> Any:
     """Nested lists; or, for a large array, its "shape" with a constant "fill", a "cycle", or "runs" and "lengths"."""
     if array.size == 0:
         return {"shape": list(array.shape), "fill": 0}
     if array.size > _WRITTEN_OUT and len(cycle := _cycle(array)) < array.size:
-        return {
-            "shape": list(array.shape),
-            **({"cycle": cycle.tolist()} if len(cycle) > 1 else {"fill": cycle[0].item()}),
-        }
+        return cycled(cycle, array.shape)
     bits = np.ascontiguousarray(array).ravel().view(np.int64)
     starts = np.flatnonzero(np.r_[True, bits[1:] != bits[:-1]])
     if _WRITTEN_OUT * len(starts) < array.size:
@@ -131,3 +134,8 @@ def brief(value: Any, dtype: DType | None = None, digits: int = 4) -> str:
             value, digits = short, max(precision, 6)
             break
     return re.sub(r"e\+?(-?)0*", r"e\1", f"{value:.{digits}g}")
+
+
+def percent(share: float) -> str:
+    """The `share` as a percentage, with two digits."""
+    return f"{brief(float(f'{100 * share:.2g}'), digits=6)}%"

@@ -6,8 +6,8 @@ reductions are applied around the unit, once, for every op.
 """
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache, cached_property
 from typing import Any, TypeAlias, TypeVar
@@ -34,8 +34,20 @@ class Batching(Enum):
     OUTPUT = auto()  # like the forward op's output: shared under a reduction, else full
 
 
+class Role(Enum):
+    """What a tensor is in training. Only a trained one must get a gradient, but one that is returned must be right."""
+
+    TRAINED = auto()  # logits, embeddings and a layer's weights
+    LABEL = auto()  # a target, or a teacher's output
+    MASK = auto()
+    WEIGHT = auto()  # a factor of the loss, such as class weights
+    CONSTANT = auto()  # anything else that is not trained, such as a reference model's output
+
+
 @dataclass(frozen=True)
 class Tensor:
+    """A tensor argument of an op."""
+
     name: str
     domain: Domain = REAL
     #: One letter per core axis. Equal letters mean equal sizes.
@@ -54,20 +66,25 @@ class Tensor:
     partial: bool = False
     #: A by-product of the forward pass, which a backward op is handed: a function of the options and other tensors.
     derived: Callable[..., Any] | None = None
+    role: Role = Role.TRAINED
 
     @property
     def real(self) -> bool:
+        """Whether it holds real numbers, not integers."""
         return isinstance(self.domain, Interval)
 
     @property
     def continuous(self) -> bool:
+        """Whether it is free to take any real number of an interval."""
         return isinstance(self.domain, Interval) and not self.domain.discrete and not self.derived
 
     @property
     def factor(self) -> bool:
+        """Whether it only scales the result, as a weight or a cotangent does."""
         return isinstance(self.domain, Interval) and self.domain.factor
 
     def core_axes(self, ndim: int, options: Options) -> Shape:
+        """Where its core axes sit when it has `ndim` axes, under the `options`."""
         if self.axes is None:
             return tuple(range(ndim - len(self.core), ndim))
         return invoke(self.axes, {**options, "ndim": ndim})
@@ -75,6 +92,8 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Option:
+    """An argument of an op that is a number, a word or a flag."""
+
     name: str
     default: Scalar
     #: The other values to try: degenerate ones, and ones far from the default. Without a domain, and unless
@@ -90,19 +109,22 @@ class Option:
     selects: bool = False
     #: Whether `further` values are safe to try. A user's formula may hold for less than its domain says.
     explored: bool = True
+    #: Labels of this value are ignored, as with `ignore_index`.
+    ignores: bool = False
 
     @property
     def values(self) -> tuple[Scalar, ...]:
+        """The default, and then the other values to try."""
         return (self.default, *self.tries)
 
     @property
     def further(self) -> tuple[float, ...]:
-        """More values of a real option: those that tempt a fast path, and some beyond its own, of their signs."""
+        """More values of a real option: those that tempt a fast path, and some beyond its own, of both signs."""
         own = [value for value in self.values if isinstance(value, int | float) and value]
         if self.domain is None or not own or not self.explored:
             return ()
         sizes = [size for size in _SIZES if min(map(abs, own)) / 4096 <= size <= max(map(abs, own)) * 4]
-        negative = (-1.0, *(-size for size in sizes[-1:])) if min(own) < 0 else ()
+        negative = (-0.5, -1.0, *(-size for size in sizes[-1:]))
         # 2^-7 is the smallest that bfloat16 keeps beside 1.
         middle = (size for size in sizes if 0.5 <= size <= 1.5 or size == 2.0**-7)
         found = sorted({*negative, 0.0, *sizes[:1], *middle, *sizes[-1:]})
@@ -121,11 +143,12 @@ class Rule:
 REDUCTION = Option("reduction", "mean", ("none", "sum"))
 #: ATen's integer codes are positions in this tuple.
 REDUCTION_CODES = ("none", "mean", "sum")
-ELEMENT_WEIGHT = Tensor("weight", WEIGHT, batching=Batching.BROADCAST, optional=True, grad=False)
-CLASS_WEIGHT = Tensor("weight", WEIGHT, "C", Batching.SHARED, optional=True, grad=False)
+ELEMENT_WEIGHT = Tensor("weight", WEIGHT, batching=Batching.BROADCAST, optional=True, grad=False, role=Role.WEIGHT)
+CLASS_WEIGHT = Tensor("weight", WEIGHT, "C", Batching.SHARED, optional=True, grad=False, role=Role.WEIGHT)
 
 
 def plain_divisor(reduction: str, count: int) -> int:
+    """What the `reduction` of `count` units divides their sum by."""
     return count if reduction == "mean" else 1
 
 
@@ -135,20 +158,12 @@ def selector(name: str, value: Scalar, *, default: bool = False) -> Option:
 
 
 def along_dim(dim: int) -> Shape:
+    """The core axes of an op that works along its option `dim`."""
     return (dim,)
 
 
-def bounded() -> int:
-    """The scale of an op whose value and derivatives are never large."""
-    return 1
-
-
-def product_gain(size: Any) -> Any:
-    """The slope of a sigmoid is a difference from 1, whose rounding a factor x magnifies until it saturates."""
-    return np.where(size < 40, np.maximum(1, size / 2), 1)
-
-
 def no_landmarks() -> Sequence[float]:
+    """The landmarks of an op that is smooth everywhere."""
     return ()
 
 
@@ -161,27 +176,26 @@ def class_axis(ndim: int) -> Shape:
 class Overload:
     """One way to call an op. Each function here receives, by name, the arguments that it names.
 
-    If `definition` does not name `weight`, the unit's result is multiplied by it.
+    The unit's result is multiplied by each weight that `definition` does not name.
     """
 
     parameters: tuple[Tensor | Option, ...]
     #: The textbook formula for one unit, on `oracle.exact` numbers. It is the authority.
     definition: Callable[..., Any]
-    #: The stable float64 algorithm in JAX, on arrays with one leading batch axis.
+    #: The stable float64 algorithm in JAX, on arrays with one leading batch axis. That of a shared tensor may be 1.
     stable: Callable[..., Any] | None = None
     #: Kinks, thresholds and poles of the main tensor's natural variable, from the options.
     landmarks: Callable[..., Sequence[float]] = no_landmarks
     #: What the units' results are divided by, as one number or one per unit. It may also name `count`,
     #: `batch` (the batch shape) and `xp` (NumPy or jax.numpy).
     divisor: Callable[..., Any] = plain_divisor
-    #: The size of a typical result per unit, before weights; may name `order` (0 for the value) and `size`,
-    #: the largest natural variable. The default is max(1, size) for the value and 1 for derivatives.
-    scale: Callable[..., Any] | None = None
     #: The core axes of a unit's result. They sit where the main tensor's do.
     output: str = ""
     #: Core sizes from a wanted size of the main tensor's last core axis, where they are not all equal to it.
     sizes: Callable[[int], Mapping[str, int]] | None = None
-    #: The allowed numbers of batch axes.
+    #: The core sizes that never vary.
+    fixed: Mapping[str, int] = field(default_factory=dict)
+    #: The allowed numbers of batch axes. With `range(1)`, the unit is the whole call.
     ranks: range = range(7)
     #: The widest core to generate, for definitions whose cost grows faster than their input.
     widest: int = 1 << 18
@@ -194,19 +208,31 @@ class Overload:
     backward: bool = False
     #: ATen takes its arguments on trust, so an invalid call of ATen's own kernel can crash the process.
     trusting: bool = False
+    #: From a sampler to further units that are worth trying, each part as (units, *core) arrays by name.
+    cases: Callable[..., Iterable[Mapping[str, Any]]] | None = None
+    #: From a sampler, a regime, a count and the (units, *core) arrays that were drawn from the tensors' domains, to
+    #: those of them that training would have changed. Without it, the main tensor moves towards its target.
+    workload: Callable[..., Mapping[str, Any]] | None = None
+    #: The core sizes of a batch of many rows and of a batch of wide rows, where `sizes` does not give real ones.
+    workload_sizes: tuple[Mapping[str, int], Mapping[str, int]] | None = None
+    #: Whether `stable` marks an intermediate that implementations hold in the dtype, such as a matmul's result.
+    stores: bool = False
     #: Tells the overloads of one op apart.
     label: str = ""
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
+        """The tensor arguments by name, in order."""
         return {each.name: each for each in self.parameters if isinstance(each, Tensor)}
 
     @cached_property
     def options(self) -> dict[str, Option]:
+        """The other arguments by name, in order."""
         return {each.name: each for each in self.parameters if isinstance(each, Option)}
 
     @cached_property
     def required(self) -> tuple[str, ...]:
+        """The names of the tensors that every call passes."""
         return tuple(name for name, tensor in self.tensors.items() if not tensor.optional)
 
     @cached_property
@@ -216,6 +242,7 @@ class Overload:
 
     @cached_property
     def selectors(self) -> tuple[str, ...]:
+        """The names of the options that choose this overload."""
         return tuple(name for name, option in self.options.items() if option.selects)
 
     @cached_property
@@ -225,11 +252,34 @@ class Overload:
 
     @cached_property
     def differentiable(self) -> tuple[str, ...]:
+        """The names of the tensors that have derivatives, the main one first."""
         names = [name for name, tensor in self.tensors.items() if tensor.grad and tensor.continuous]
         return tuple(sorted(names, key=lambda name: name != self.main.name))
 
     @cached_property
+    def trained(self) -> tuple[str, ...]:
+        """The tensors that an implementation must give a gradient. A backward op is not itself trained through."""
+        if self.backward:
+            return ()
+        return tuple(name for name in self.differentiable if self.tensors[name].role is Role.TRAINED)
+
+    @cached_property
+    def labels(self) -> Tensor | None:
+        """The tensor of targets, if there is one."""
+        return next((tensor for tensor in self.tensors.values() if tensor.role is Role.LABEL), None)
+
+    @cached_property
+    def ignore_option(self) -> str:
+        """The name of the option whose value marks an ignored label, or "" if there is none."""
+        return next((name for name, option in self.options.items() if option.ignores), "")
+
+    def ignored_label(self, options: Options) -> Scalar:
+        """The label that is ignored under the `options`, or None."""
+        return options.get(self.ignore_option)
+
+    @cached_property
     def defaults(self) -> Options:
+        """Each option's default."""
         return {name: option.default for name, option in self.options.items()}
 
     @cached_property
@@ -238,13 +288,16 @@ class Overload:
         return Tensor("output", core=self.output, axes=self.main.axes if self.output else None)
 
     def reduction(self, options: Options) -> str:
+        """The reduction that the `options` ask for, as a word."""
         value = options.get("reduction", "none")
         return REDUCTION_CODES[value] if isinstance(value, int) else str(value)
 
     def summed(self, options: Options) -> bool:
+        """Whether the units' results are added up under the `options`."""
         return not self.backward and self.reduction(options) != "none"
 
     def shared(self, tensor: Tensor, options: Options) -> bool:
+        """Whether all units have the same `tensor` under the `options`."""
         if tensor.batching is Batching.OUTPUT:
             return self.reduction(options) != "none"
         return tensor.batching is Batching.SHARED
@@ -254,20 +307,25 @@ class Overload:
         return (*(1,) * (self.ranks.start - 1), count) if self.ranks.stop > 1 else ()
 
     def core_sizes(self, width: int) -> dict[str, int]:
+        """The size of each core axis, by letter, for a wanted `width`."""
         letters = "".join(tensor.core for tensor in self.tensors.values())
-        return {**dict.fromkeys(letters, width), **(self.sizes(width) if self.sizes else {})}
+        return {**dict.fromkeys(letters, width), **(self.sizes(width) if self.sizes else {}), **self.fixed}
 
     def apply(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
         """Call the definition or the stable form, with absent tensors as None, and apply the weight."""
         named = {**dict.fromkeys(self.tensors), **arguments}
         result = invoke(function, named)
-        if named.get("weight") is not None and not {"weight", "**"} & set(parameter_names(function)):
-            return result * named["weight"]
+        for name, tensor in self.tensors.items():
+            is_named = {name, "**"} & set(parameter_names(function))
+            if tensor.role is Role.WEIGHT and named[name] is not None and not is_named:
+                result = result * named[name]
         return result
 
 
 @dataclass(frozen=True, eq=False)
 class Op(Displayed):
+    """A loss or an activation, with each way to call it."""
+
     name: str
     overloads: tuple[Overload, ...]
     #: The torch name first, if it differs; then the ATen name and any others.
@@ -278,10 +336,12 @@ class Op(Displayed):
 
     @property
     def formula(self) -> str:
+        """The formula, as the first paragraph of the definition's docstring has it."""
         return (inspect.getdoc(self.overloads[0].definition) or "").partition("\n\n")[0]
 
     @property
     def optional(self) -> tuple[str, ...]:
+        """The names of the options and optional tensors of every overload."""
         return tuple(dict.fromkeys(name for overload in self.overloads for name in overload.optional))
 
 

@@ -6,8 +6,18 @@ from enum import StrEnum
 
 from oracle.spec.op import Overload
 
+#: The key of the incoming gradient, beside the tensors' names.
+COTANGENT = "cotangent"
+
+
+def direction(name: str) -> str:
+    """The key of the direction along which the tensor `name` is differentiated."""
+    return f"direction:{name}"
+
 
 class Mode(StrEnum):
+    """The value, or a way to differentiate it."""
+
     VALUE = "value"
     GRAD = "grad"
     JVP = "jvp"
@@ -15,6 +25,7 @@ class Mode(StrEnum):
 
     @property
     def order(self) -> int:
+        """The order of the derivative, and 0 for the value."""
         return {Mode.VALUE: 0, Mode.HESS: 2}.get(self, 1)
 
 
@@ -43,6 +54,12 @@ class Quantity:
     def direction(self) -> str:
         """The argument whose direction it uses, if any."""
         return self.arg if self.mode is Mode.JVP else self.along
+
+    @property
+    def seeds(self) -> tuple[str, ...]:
+        """The keys of the cotangent and the direction, as far as it uses them."""
+        cotangent = () if self.like_output else (COTANGENT,)
+        return (*cotangent, direction(self.direction)) if self.direction else cotangent
 
 
 VALUE = Quantity(Mode.VALUE)

@@ -9,15 +9,12 @@ from typing import Any
 import numpy as np
 
 from oracle.spec.dtypes import Array
-from oracle.spec.op import Options, Overload, Shape, Tensor, invoke
+from oracle.spec.op import Batching, Options, Overload, Shape, Tensor, invoke
+from oracle.spec.quantity import COTANGENT as COTANGENT
 from oracle.spec.quantity import Quantity
+from oracle.spec.quantity import direction as direction
 
-#: Keys of `Units.arrays` beside the tensors' names.
-COTANGENT = "cotangent"
-
-
-def direction(name: str) -> str:
-    return f"direction:{name}"
+_HASHED_WIDTH = 4096
 
 
 def described(overload: Overload, key: str) -> Tensor:
@@ -49,6 +46,7 @@ def unflatten(tensor: Tensor, array: Any, batch: Shape, options: Options, xp: An
 
 
 def divisor(overload: Overload, arrays: Mapping[str, Any], options: Options, batch: Shape, xp: Any = np) -> Any:
+    """What the results of the (units, *core) `arrays` are divided by: one number, or one for each unit."""
     extras = {"reduction": overload.reduction(options), "count": math.prod(batch), "batch": batch, "xp": xp}
     return invoke(overload.divisor, {**dict.fromkeys(overload.tensors), **arrays, **options, **extras})
 
@@ -68,9 +66,23 @@ def column(values: Any, like: Any) -> Any:
     return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))
 
 
+def natural(overload: Overload, arrays: Mapping[str, Any], name: str, xp: Any = np) -> Any:
+    """The tensor `name` among the (units, *core) `arrays` as the op sees it: logits less their maximum, or an input
+    less its target.
+    """
+    array, origin = arrays[name], overload.tensors[name].relative_to
+    if origin is None:
+        return array
+    with np.errstate(all="ignore"):
+        return array - (xp.max(array, axis=-1, keepdims=True, initial=-np.inf) if origin == "max" else arrays[origin])
+
+
 @dataclass(frozen=True, eq=False)
 class Units:
-    """Each array is (units, *core): the tensors that are passed, their directions and the cotangent."""
+    """Each array is (units, *core): the tensors that are passed, their directions and the cotangent.
+
+    A tensor that the units share is a broadcast view of one array, and is never copied for each of them.
+    """
 
     overload: Overload
     arrays: Mapping[str, Array]
@@ -81,14 +93,17 @@ class Units:
 
     @cached_property
     def tensors(self) -> dict[str, Array]:
+        """The op's own arguments, without the directions and the cotangent."""
         return {name: self.arrays[name] for name in self.overload.tensors if name in self.arrays}
 
     @cached_property
     def reals(self) -> dict[str, Array]:
+        """The tensors that hold real numbers."""
         return {name: array for name, array in self.tensors.items() if self.overload.tensors[name].real}
 
     @cached_property
     def sizes(self) -> dict[str, int]:
+        """The size of each core axis, by letter."""
         found = {
             letter: size
             for name, array in self.tensors.items()
@@ -98,28 +113,43 @@ class Units:
 
     @property
     def width(self) -> int:
+        """The size of the main tensor's last core axis, or 1 if it has none."""
         return int(self.arrays[self.overload.main.name].shape[-1]) if self.overload.main.core else 1
 
     def core(self, quantity: Quantity) -> Shape:
+        """The shape of one unit's part of the `quantity`."""
         tensor = self.overload.result if quantity.like_output else self.overload.tensors[quantity.arg]
         return tuple(self.sizes[letter] for letter in tensor.core)
 
     def take(self, index: Any) -> "Units":
-        return replace(self, arrays={key: array[index] for key, array in self.arrays.items()})
+        """The units at the `index`, which is a slice, a mask or a list of positions."""
+        count = len(np.broadcast_to(False, len(self))[index])
+        arrays = {
+            key: np.broadcast_to(array[:1], (count, *array.shape[1:])) if self.is_shared(key) else array[index]
+            for key, array in self.arrays.items()
+        }
+        return replace(self, arrays=arrays)
+
+    def is_shared(self, key: str) -> bool:
+        """Whether the array under `key` has no batch axes of its own."""
+        return described(self.overload, key).batching is Batching.SHARED
+
+    def once(self, key: str) -> Array:
+        """The array under `key`, with a leading axis of 1 if it is shared."""
+        return self.arrays[key][:1] if self.is_shared(key) else self.arrays[key]
+
+    @cached_property
+    def unit_size(self) -> int:
+        """How many real numbers one unit's result depends on."""
+        return sum(math.prod(array.shape[1:]) for array in self.reals.values())
 
     def updated(self, arrays: Mapping[str, Array]) -> "Units":
+        """The same units, with these `arrays` in place of their own."""
         return replace(self, arrays={**self.arrays, **arrays})
 
     def natural(self, name: str) -> Array:
-        """The tensor as the op sees it: logits less their maximum, input less target."""
-        array, relative_to = self.arrays[name], self.overload.tensors[name].relative_to
-        if relative_to is None:
-            return array
-        origin = (
-            array.max(axis=-1, keepdims=True, initial=-np.inf) if relative_to == "max" else self.arrays[relative_to]
-        )
-        with np.errstate(all="ignore"):
-            return np.asarray(array - origin)
+        """The natural variable of the tensor `name`."""
+        return np.asarray(natural(self.overload, self.arrays, name))
 
     @cached_property
     def position(self) -> Array:
@@ -144,7 +174,8 @@ class Units:
     def non_finite(self) -> Array:
         """The units with a NaN or infinite input, other than a masked entry beside finite ones."""
         found = np.zeros(len(self), bool)
-        for name, array in self.reals.items():
+        for name in self.reals:
+            array = self.once(name)
             if not (bad := ~np.isfinite(array)).any():
                 continue
             if self.overload.tensors[name].masked:
@@ -154,10 +185,11 @@ class Units:
 
     def distinct(self) -> tuple[Array, Array]:
         """The first index of each distinct unit, and each unit's place in that list."""
-        if len(self) < 2:
+        # Hashing wide rows would cost more than it saves, unless there are many of them.
+        if len(self) < 2 or (len(self) < 1024 and self.width > _HASHED_WIDTH):
             return np.arange(len(self)), np.arange(len(self))
         digest = np.zeros(len(self), np.uint64)
-        for array in self.arrays.values():
+        for array in (array for key, array in self.arrays.items() if not self.is_shared(key)):
             words = np.ascontiguousarray(array).view(np.uint64).reshape(len(self), math.prod(array.shape[1:]))
             if words.shape[1] != 1:
                 places = _mix(np.arange(1, words.shape[1] + 1, dtype=np.uint64))

@@ -104,7 +104,7 @@ class Maker:
         }
 
     def _some_ignored(self, tensor: Tensor, labels: Array, recipe: Recipe) -> Array:
-        ignored = recipe.passed.get("ignore_index")
-        if ignored is not None and tensor.name == "target" and not tensor.core:
+        ignored = self._overload.ignored_label(recipe.passed)
+        if ignored is not None and tensor is self._overload.labels and not tensor.core:
             labels[self._pool.rng.random(labels.shape) < _IGNORED] = ignored
         return labels

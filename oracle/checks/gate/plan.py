@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from oracle.checks.comparison import run_job
 from oracle.checks.gate.config import Check, Config
 from oracle.checks.gate.evidence import Recorder
 from oracle.checks.gate.records import Record
@@ -12,7 +13,7 @@ from oracle.checks.gate.result_rules import stored_witnesses
 from oracle.checks.gate.runs import Key, Run
 from oracle.checks.gate.witnesses import Witness, replay, witnesses_in
 from oracle.errors import OracleError
-from oracle.run.job import Done, report_of, run_job
+from oracle.run.job import Done, report_of
 from oracle.run.request import Job, Request
 from oracle.spec.literals import strict
 

@@ -12,7 +12,7 @@ from oracle.cases.plan import FIRST_ORDER
 from oracle.checks.inputs.files import as_native
 from oracle.errors import OracleError, summary, unknown
 from oracle.spec.arguments import bind
-from oracle.spec.case import Case
+from oracle.spec.case import Case, Regime
 from oracle.spec.dtypes import STANDARD, Array, DType
 from oracle.spec.op import Op, Options, Overload, Scalar, Shape, Tensor, parameter_names
 from oracle.spec.units import COTANGENT, Units, divisor, flatten, split_shape, unflatten
@@ -91,12 +91,23 @@ class Batch:
     def size(self) -> int:
         return int(self.tensors[self.overload.main.name].size)
 
+    @cached_property
+    def chunk_size(self) -> int:
+        """Elements of the main tensor in one chunk. It is fewer where a shared tensor makes a unit far wider."""
+        unit = max(1, self.size // max(1, math.prod(self.shape)))
+        shared = (
+            x.shape
+            for name, x in self.tensors.items()
+            if self.overload.shared(self.overload.tensors[name], self.options)
+        )
+        return min(CHUNK, 16 * CHUNK * unit // max((size for shape in shared for size in shape), default=1) or 1)
+
     def chunks(self) -> Iterator[Chunk]:
         """Runs of consecutive units. Each keeps the batch's rank, and as many whole axes as fit."""
-        if self.size <= CHUNK or not self.shape:
+        if self.size <= self.chunk_size or not self.shape:
             yield Chunk(0, (slice(None),) * len(self.shape))
             return
-        units = max(1, CHUNK * math.prod(self.shape) // self.size)
+        units = max(1, self.chunk_size * math.prod(self.shape) // self.size)
         axis = next(axis for axis in range(len(self.shape)) if math.prod(self.shape[axis + 1 :]) <= units)
         step, whole = units // math.prod(self.shape[axis + 1 :]), len(self.shape) - axis - 1
         for outer in np.ndindex(self.shape[:axis]):
@@ -111,7 +122,7 @@ class Batch:
         for name, array in self.tensors.items():
             part = self._cut(overload.tensors[name], array, chunk)
             arrays[name] = _rounded(part, dtype) if overload.tensors[name].real else part.astype(np.int64)
-        return with_cotangent(Case(overload, dtype, arrays, options, modes=FIRST_ORDER))
+        return with_cotangent(Case(overload, dtype, arrays, options, modes=FIRST_ORDER, regime=Regime.GIVEN))
 
     def _cut(self, tensor: Tensor, array: Array, chunk: Chunk) -> Array:
         core = [axis % array.ndim for axis in tensor.core_axes(array.ndim, self.options)]

@@ -71,7 +71,9 @@ class Caller:
         """A shape within the declared limits for at least so many points."""
         overload, limits = self.scope.overload, self.scope.limits
         rank = min((each for each in limits.ndim if each), default=max(1, overload.ranks.start))
-        columns = -(-_SHORTEST // limits.multiple) * limits.multiple
+        columns = limits.width or -(-_SHORTEST // limits.multiple) * limits.multiple
+        columns = min(columns, (limits.max_width or columns) // limits.multiple * limits.multiple)
+        rank = 2 if (limits.width or limits.max_width) and not limits.ndim else rank
         rows = -(-(1 << (count - 1).bit_length()) // columns)
         return (rows * columns,) if rank == 1 else (*(1,) * (rank - 2), rows, columns)
 

@@ -13,10 +13,10 @@ from oracle.checks.sweep.plan import size
 from oracle.checks.sweep.replay import points_in, replay_faults, replay_miss
 from oracle.checks.sweep.shard import ShardResult
 from oracle.expect.confirm import mpmath_results
-from oracle.expect.verdict import GRADES, WRONG, Verdict
-from oracle.report.report import worst
+from oracle.expect.verdict import GRADES, WRONG, Verdict, worst
 from oracle.report.results import Finding, Result
 from oracle.report.sweep import ERRATIC, Bin, Binade, Profile, Stretch, Worst
+from oracle.run.job import results_of
 from oracle.spec.dtypes import Array
 from oracle.spec.quantity import Quantity
 
@@ -34,7 +34,7 @@ def conclude(context: SweepContext, shard_result: ShardResult) -> Iterator[tuple
     }
     elusive = replay_faults(context, distributions) if distributions else set()
     repeated = [replay_miss(context, miss) for miss in shard_result.misses]
-    filed = {result.quantity: result for result in context.tally.results(context.template, sweep_plan.job.strict)}
+    filed = {result.quantity: result for result in results_of(sweep_plan.job, context.tally, context.template)}
     for quantity in context.wanted:
         result, profile = filed[quantity.name], Profile(sweep_plan.swept, sweep_plan.patterns)
         if distribution := distributions.get(quantity):

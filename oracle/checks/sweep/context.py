@@ -17,12 +17,10 @@ from oracle.checks.sweep.screen import BlockScreen
 from oracle.checks.sweep.sources import Sources
 from oracle.errors import OracleError
 from oracle.expect.exact_truth import exact_truth
-from oracle.expect.verdict import Verdict
 from oracle.judge.judge import Judge
 from oracle.judge.tally import Tally
 from oracle.ops import OPS
-from oracle.report.results import Result
-from oracle.run.job import NotOffered, grader_of
+from oracle.run.job import NotOffered, grader_of, template_of
 from oracle.run.request import resolve_op
 from oracle.spec.case import Case
 from oracle.spec.dtypes import Array
@@ -39,7 +37,7 @@ class SweepContext:
         job, overload = sweep_plan.job, sweep_plan.overload
         self.sources = Sources()
         self.sweep_plan, self.overload, self.ordinals, self.tally = sweep_plan, overload, Ordinals(job.dtype), Tally()
-        self.template = Result(job.op_name, job.backend_name, job.dtype, "", Verdict.UNCOVERED)
+        self.template = template_of(job)
         modes = (Mode.VALUE,) if job.values_only else FIRST_ORDER
         #: What the report speaks of, and the part of it that the implementation offers.
         self.wanted, self.quantities = quantities_of(overload, sweep_plan.swept, FIRST_ORDER), list[Quantity]()
@@ -49,15 +47,17 @@ class SweepContext:
             for quantity in self.wanted:
                 self.tally.leave_out(quantity.name, job.op_name, str(reason))
             return
-        self.scope = self.grader.scope
+        # A range that the user has asked for is never extreme.
+        spans = zip(sweep_plan.swept, sweep_plan.asked, strict=True)
+        asked = {name: self.ordinals.values([x[0], x[-1]]).tolist() for name, x in spans if x != self.ordinals.every}
+        self.scope = self.grader.scope = replace(self.grader.scope, asked=asked)
         self.template = replace(self.template, runs_on=self.grader.adapter.runs_on)
         self.judge = Judge(self.grader, self.tally, modes)
         if not self.judge.open():
             return
         if not size(self.valid):
             raise OracleError("the range is outside the function's declared limits; widen one of them")
-        gaps = {result.quantity: result.uncovered for result in self.tally.results(self.template, strict=False)}
-        self.quantities = [quantity for quantity in self.wanted if quantity.name not in gaps[quantity.name]]
+        self.quantities = [quantity for quantity in self.wanted if quantity in self.judge.offered]
         self._plain = Caller(
             self.grader.adapter,
             self.scope,

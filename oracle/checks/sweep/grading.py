@@ -7,7 +7,6 @@ convention can apply, and from the reference only once exact arithmetic has born
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,8 +17,9 @@ from oracle.checks.sweep.calls import Results
 from oracle.checks.sweep.screen import SUSPECT, BlockScreen, Reference
 from oracle.expect.exact_truth import exact_truth
 from oracle.expect.expectations import Expectations
+from oracle.expect.solution import Solution
 from oracle.expect.truth import Truth
-from oracle.expect.verdict import ACCURATE, CONVENTION, GRADES, Expected
+from oracle.expect.verdict import ACCURATE, GRADES
 from oracle.judge.graded import Numbers
 from oracle.spec.case import Case
 from oracle.spec.dtypes import Array, DType
@@ -53,15 +53,6 @@ class Marks:
 
 
 Sheet: TypeAlias = dict[Quantity, Marks]
-
-
-class _Given(Expectations):
-    """`compare`'s expectations, from a truth that is already at hand."""
-
-    def __init__(self, units: Units, truth: Truth, dtype: DType) -> None:
-        self.case = Case.of(units, dtype, modes=FIRST_ORDER)
-        self.solution: Any = SimpleNamespace(units=units, truth=truth)
-        self._repeats = False
 
 
 @dataclass(frozen=True)
@@ -129,10 +120,10 @@ class BlockGrader:
         return self._marked(units, solve(units, self.quantities, self.dtype), observed)
 
     def _marked(self, units: Units, truth: Truth, observed: Results) -> Sheet:
-        expectations, sheet = _Given(units, truth, self.dtype), {}
-        for quantity, results in observed.items():
-            sheet[quantity] = marks_of(results, expectations[quantity], expectations.case)
-        return sheet
+        case = Case.of(units, self.dtype, modes=FIRST_ORDER)
+        expectations = Expectations(case, Solution.given(units, self.dtype, truth))
+        graded = {q: Numbers.graded(np.asarray(x, float), expectations[q], self.dtype) for q, x in observed.items()}
+        return {q: Marks(x.ulps, np.where(x.unsettled, np.int8(UNSETTLED), x.grades)) for q, x in graded.items()}
 
     def _spots(self, units: Units) -> list[Array]:
         """The values of the main tensor at which the op may have a kink or a jump: one for all units, or one each."""
@@ -171,13 +162,6 @@ class BlockGrader:
         for spot in self._spots(units):
             found |= np.abs(inputs - spot) <= _NEAR * self.dtype.eps * size
         return found
-
-
-def marks_of(observed: Array, expected: Expected, case: Case) -> Marks:
-    numbers = Numbers.graded(np.asarray(observed, float), expected, case)
-    ranks = np.where(np.isnan(expected.accurate_tolerance), np.int8(UNSETTLED), numbers.grades)
-    ulps = numbers.error / case.dtype.ulp(np.nan_to_num(expected.exact))
-    return Marks(np.where((ranks == CONVENTION) | (ranks == UNSETTLED), -1, ulps), ranks)
 
 
 def _sample(sheet: Sheet, among: Array) -> Array:

@@ -33,7 +33,7 @@ def replay_miss(context: SweepContext, miss: Miss) -> bool:
     parts = [*halves(miss.block)] * miss.crashed if size(miss.block) > BLOCK // 2 else []
     for block in (*parts, miss.block):
         case = context.case(context.representable(points_of(block)), bulk=size(block) > _EXACT)
-        if any(outcome.failure or outcome.defects for outcome in context.judge.judge(case, halvings=0).values()):
+        if any(outcome.failure or outcome.defects for outcome in context.judge.check(case).values()):
             return True
     return False
 
@@ -78,7 +78,8 @@ def _comes_again(outcome: Graded | None, rows: Array, faults: Array) -> bool:
 def _as_seen(context: SweepContext, quantity: Quantity, faults: Array) -> Graded:
     case = context.case(points_in(context, faults))
     observed = arrange(case, quantity, np.resize(faults["observed"], case.shape(quantity)))
-    return Graded(case, quantity, Numbers.graded(observed, context.grader.expectations(case)[quantity], case))
+    numbers = Numbers.graded(observed, context.grader.expectations(case)[quantity], case.dtype)
+    return Graded(case, quantity, context.scope, numbers)
 
 
 def _context(context: SweepContext, distribution: Distribution) -> Patterns:

@@ -2,20 +2,20 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from oracle.checks.sweep.calls import Results, padded
 from oracle.checks.sweep.plan import BLOCK
-from oracle.expect.expectations import unit_gain
-from oracle.expect.verdict import ACCURATE, Expected, bands, grade
+from oracle.expect.scale import unit_gain
+from oracle.expect.screen import on_cpu, reference_results
+from oracle.expect.tolerance import accurate_tolerance, is_accurate
 from oracle.lazy import jax, jnp
-from oracle.spec.domains import Interval
 from oracle.spec.dtypes import Array, DType
 from oracle.spec.op import Overload, Scalar
-from oracle.spec.quantity import Mode, Quantity
+from oracle.spec.quantity import Quantity
 from oracle.spec.units import Units
 
 #: For each quantity, the results and their sensitivity, as in `Known`.
@@ -91,13 +91,7 @@ def _gain(units: Units) -> float:
 
 
 def _run(function: Callable[..., Any], dtype: DType, *arguments: Any) -> Any:
-    with jax.enable_x64(True), jax.default_device(_cpu()):
-        return jax.tree.map(np.asarray, _jitted(function, dtype)(*arguments))
-
-
-@cache
-def _cpu() -> Any:
-    return jax.devices("cpu")[0]
+    return on_cpu(_jitted(function, dtype), *arguments)
 
 
 @lru_cache(maxsize=32)
@@ -112,53 +106,18 @@ def _reference(
 ) -> Callable[..., Any]:
     """Swept arrays have one length, and pinned ones have length 1."""
 
-    def value(tensors: Mapping[str, Any]) -> Any:
-        assert overload.stable
-        return overload.apply(overload.stable, {**dict(options), **tensors})
-
-    def along(function: Callable[..., Any], tensors: Mapping[str, Any], name: str, step: Any) -> Any:
-        return jax.jvp(lambda x: function({**tensors, name: x}), (tensors[name],), (step,))[1]
-
-    def results(tensors: Mapping[str, Any]) -> list[Any]:
-        return [
-            value(tensors)
-            if quantity.mode is Mode.VALUE
-            else along(value, tensors, quantity.arg, jnp.ones_like(tensors[quantity.arg]))
-            for quantity in quantities
-        ]
-
     def with_sensitivity(dtype: DType, arrays: Mapping[str, Any]) -> Any:
         tensors = dict(zip(arrays, jnp.broadcast_arrays(*arrays.values()), strict=True))
-        exact = results(tensors)
-        changes = [along(results, tensors, name, step) for name, step in _steps(overload, tensors).items()]
-        sensitivity = [
-            sum(jnp.where(jnp.isfinite(x), jnp.abs(x), 0) for x in each) for each in zip(*changes, strict=True)
-        ]
-        return [(q, dtype.eps * s) for q, s in zip(exact, sensitivity, strict=True)]
+        values, changes = reference_results(overload, dict(options), quantities, tensors)
+        return [(value, dtype.eps * change) for value, change in zip(values, changes, strict=True)]
 
     return with_sensitivity
 
 
-def _steps(overload: Overload, tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """The sizes of `truth.nudges`, in JAX: natural variables, and nothing for hard labels."""
-    origins, steps = {tensor.relative_to for tensor in overload.tensors.values()}, {}
-    for name, array in tensors.items():
-        tensor = overload.tensors[name]
-        if tensor.continuous and name not in origins:
-            assert isinstance(tensor.domain, Interval)
-            steps[name] = array - tensors[tensor.relative_to] if tensor.relative_to else array
-            for label in tensor.domain.hard:
-                steps[name] = jnp.where(array == label, 0, steps[name])
-    return steps
-
-
 def _clear(dtype: DType, gain: Any, exact: Any, sensitivity: Any, observed: Any) -> Any:
     # What is accurate does not depend on the op's scale, or on any convention.
-    accurate_tolerance, _ = bands(exact, sensitivity, 0, gain, dtype, jnp)
-    nothing, observed = np.zeros(()), _widened(observed)
-    expected = Expected(exact, accurate_tolerance, accurate_tolerance, nothing, nothing, np.zeros((), bool))
-    # A NaN from the reference is no result, and clears nothing.
-    accurate = (grade(observed, expected, dtype, jnp) == ACCURATE) & ~jnp.isnan(exact)
+    tolerance, observed = accurate_tolerance(exact, sensitivity, gain, 1, dtype, jnp), _widened(observed)
+    accurate = is_accurate(observed, exact, tolerance, dtype, jnp)
     ulps = jnp.abs(observed - exact) / _ulp(exact, dtype)
     return jnp.where(accurate, jnp.where(jnp.isfinite(ulps), ulps, 0), SUSPECT).astype(jnp.float32)
 
@@ -168,9 +127,9 @@ def _clear_between(dtype: DType, gain: Any, knots: Any, sensitivity: Any, observ
     count, slope = len(observed), jnp.diff(knots)
     bend = jnp.diff(slope)
     smooth = jnp.abs(jnp.diff(bend)) <= _SMOOTH * _ulp(knots[:count], dtype)
-    accurate_tolerance, _ = bands(knots, sensitivity, 0, gain, dtype, jnp)
+    tolerance = accurate_tolerance(knots, sensitivity, gain, 1, dtype, jnp)
     one_sign = (knots[:count] < 0) == (knots[1 : count + 1] < 0)
-    bound = jnp.where(smooth & one_sign, jnp.minimum(accurate_tolerance[:count], accurate_tolerance[1 : count + 1]), -1)
+    bound = jnp.where(smooth & one_sign, jnp.minimum(tolerance[:count], tolerance[1 : count + 1]), -1)
     # Or else XLA would work these out again for every point.
     start, slope, bend, bound = (x[:count, None] for x in jax.lax.optimization_barrier((knots, slope, bend, bound)))
     part = np.arange(_STRIDE) / _STRIDE

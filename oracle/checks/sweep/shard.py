@@ -1,7 +1,5 @@
 """Sweep one shard: call, grade and tally each of its blocks."""
 
-import heapq
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +10,7 @@ from oracle.checks.sweep.context import SweepContext
 from oracle.checks.sweep.distribution import Distribution, distribution_of, merged
 from oracle.checks.sweep.grading import MISSED, Marks, Sheet
 from oracle.checks.sweep.plan import Block, Patterns, halves, points_of, size
+from oracle.judge.bisect import bisected
 from oracle.spec.observation import Cost, Failure, Why
 from oracle.spec.units import Units
 
@@ -72,27 +71,18 @@ class _ShardSweeper:
                     return
 
     def _block(self, block: Block) -> Iterator[ShardResult]:
-        """A call that fails is halved. Halves whose other half passed go first: the faulty inputs end in them."""
-        waiting: list[tuple[tuple[bool, int, int], ShardResult]] = []
-        order, tried = itertools.count(), [self._attempt(block)]
-        while True:
-            failed = [each for each in tried if each.misses]
-            yield from (each for each in tried if not each.misses)
-            for each in failed:
-                (miss,) = each.misses
-                if miss.crashed or not miss.finite or size(miss.block) == 1:
-                    yield each
-                else:
-                    heapq.heappush(waiting, ((len(failed) > 1, -size(miss.block), next(order)), each))
-            if not waiting or self._retries < 2:
-                break
-            self._retries -= 2
-            parent = heapq.heappop(waiting)[1]
-            tried = [self._attempt(half) for half in halves(parent.misses[0].block)]
-            if not any(each.misses for each in tried):
-                # It is the length that fails, which is a fault all the same.
-                yield ShardResult({}, parent.misses)
-        yield from (each for _, each in waiting)
+        """A call that fails is halved, to reach the inputs around the culprit."""
+
+        def retry(half: Block) -> ShardResult:
+            self._retries -= 1
+            return self._attempt(half)
+
+        first = self._attempt(block)
+        parts = [result for _, result in bisected(block, first, retry, _halves_to_retry, self._retries)]
+        yield from parts
+        if first.misses and not any(each.misses for each in parts):
+            # It is the length that fails, which is a fault all the same.
+            yield ShardResult({}, first.misses)
 
     def _attempt(self, block: Block) -> ShardResult:
         context = self._context
@@ -121,3 +111,8 @@ class _ShardSweeper:
                 for quantity in sheet
             }
         )
+
+
+def _halves_to_retry(block: Block, result: ShardResult) -> list[Block]:
+    is_worth_it = any(miss.finite and not miss.crashed for miss in result.misses)
+    return halves(block) if is_worth_it and size(block) > 1 else []

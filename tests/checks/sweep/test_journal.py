@@ -39,7 +39,7 @@ class Sweeps:
         digest = sources.Sources._digest
         monkeypatch.setattr(sources.Sources, "_digest", lambda x, path: digest(x, path) if str(folder) in path else "-")
 
-    def _pool(self, function, tasks, isolation):
+    def _pool(self, function, tasks, *_):
         for index, task in enumerate(tasks):
             if task.blocks and self.swept == self._left:
                 raise Killed

@@ -1,0 +1,76 @@
+"""The scale of a result: the size that it typically has, which is that of the terms that cancel where it is small."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from oracle.cases.regimes import training_units
+from oracle.cases.sampler import Sampler
+from oracle.cases.scope import Scope
+from oracle.expect.exact_truth import exact_truth
+from oracle.expect.screen import screened_truth
+from oracle.expect.solution import EXACT_SIZE, essentials, is_of_shared, solved
+from oracle.spec.case import Case, Regime
+from oracle.spec.dtypes import Array, DType
+from oracle.spec.op import Overload, Scalar
+from oracle.spec.quantity import Mode, Quantity
+from oracle.spec.units import Units, per_unit
+
+#: A scale is measured on about this many numbers, in no fewer units than the second number.
+_SAMPLE_SIZE, _FEWEST_UNITS = 48, 2
+
+
+def unit_gain(units: Units, quantity: Quantity | None = None) -> Array:
+    """The product of each unit's weights, as it scales the `quantity`.
+
+    A derivative by a weight does not grow with that weight. One that weighs only a part of the result counts as at
+    least 1.
+    """
+    gain = np.ones(len(units))
+    for name in units.reals:
+        tensor = units.overload.tensors[name]
+        if tensor.factor and not (quantity and name in (quantity.arg, quantity.along)):
+            gain = gain * np.maximum(per_unit(np.abs(units.once(name)), np.maximum, 0), tensor.partial)
+    return gain
+
+
+def scales(units: Units, quantities: Sequence[Quantity]) -> dict[Quantity, float]:
+    """The scale of each of the `quantities` in calls like that of the `units`, before any weights.
+
+    It is the root mean square, over a fresh workload with the same options and core sizes, of each unit's largest
+    element. So it depends on no input. A forward or second derivative is made from the gradient, and has at least that
+    scale.
+    """
+    options = tuple({**units.options, **{k: v for k, v in units.overload.defaults.items() if k == "reduction"}}.items())
+    return _scales(units.overload, options, tuple(units.sizes.items()), tuple(units.tensors), tuple(quantities))
+
+
+@lru_cache(maxsize=1024)
+def _scales(
+    overload: Overload,
+    options: tuple[tuple[str, Scalar], ...],
+    sizes: tuple[tuple[str, int], ...],
+    tensors: tuple[str, ...],
+    quantities: tuple[Quantity, ...],
+) -> dict[Quantity, float]:
+    scope = Scope(overload, DType.BFLOAT16)
+    sampler = Sampler(scope, scope.rng("scale"), dict(options), tensors, chosen_sizes=dict(sizes))
+    count = max(_FEWEST_UNITS, _SAMPLE_SIZE // max(sampler.sizes.values(), default=1))
+    units = _with_by_products(training_units(sampler, Regime.FRESH, count))
+    screened = overload.stable is not None and units.unit_size > EXACT_SIZE // 2
+    measured = tuple(each for each in quantities if not (screened and is_of_shared(units, each)))
+    method = screened_truth if screened else exact_truth
+    truth = solved(method, essentials(units, measured), measured, DType.FLOAT64, sensitive=False)
+    found = {}
+    for quantity in measured:
+        sizes_of_units = per_unit(np.abs(truth[quantity].value), np.maximum, 0) / unit_gain(units, quantity)
+        finite = sizes_of_units[np.isfinite(sizes_of_units)]
+        found[quantity] = float(np.sqrt(np.mean(finite**2))) if len(finite) else 0.0
+    return {each: max(found.get(each, 0), found.get(Quantity(Mode.GRAD, each.arg), 0)) for each in quantities}
+
+
+def _with_by_products(units: Units) -> Units:
+    """The `units`, with the tensors that a backward op is handed worked out from the others."""
+    has_any = any(tensor.derived for tensor in units.overload.tensors.values())
+    return Case.of(units, DType.FLOAT64, (len(units),), piece=1).units if has_any else units

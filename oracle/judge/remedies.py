@@ -1,0 +1,100 @@
+"""The flag or the declared limit that would settle a finding, if its author meant the kernel to be so."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+from oracle.cases.plan import Plan
+from oracle.expect.verdict import Verdict
+from oracle.judge import simpler
+from oracle.judge.calls import call
+from oracle.judge.diagnosis import SOFT_LABELS
+from oracle.judge.graded import Graded, Symptom
+from oracle.judge.grader import Grader
+from oracle.report.causes import Cause
+from oracle.spec.case import LAYOUTS, Case, Variant
+from oracle.spec.dtypes import STANDARD
+from oracle.spec.observation import Cost, Reading
+from oracle.spec.quantity import VALUE, Mode
+
+#: What kernels most often ask of a shape.
+_COMMON_SHAPES: tuple[dict[str, Any], ...] = (
+    *({"ndim": (ndim,)} for ndim in (2, 1, 3, 4)),
+    *({"multiple": multiple} for multiple in (8, 128, 1024)),
+    {"ndim": (2,), "multiple": 128},
+)
+
+
+def settling_flags(grader: Grader, witness: Graded, symptom: Symptom, needs: Collection[str]) -> tuple[str, ...]:
+    """The flags under which the `witness` of the `symptom`, with its `needs`, would not be asked of the implementation.
+
+    A wrong number on an ordinary call has none.
+    """
+    case, quantity, scope = witness.case, witness.quantity, witness.scope
+    if symptom.verdict is not Verdict.WRONG or symptom.extreme:
+        return ()
+    declared = {
+        "overwrites": symptom.cause is Cause.MUTATION,
+        "contiguous": case.variant in LAYOUTS,
+        "single_backward": case.variant is Variant.SECOND_BACKWARD,
+        "nonempty": not case.size,
+        "hard_labels": SOFT_LABELS in needs and quantity.arg != getattr(case.overload.labels, "name", None),
+    }
+    if names := [name for name, is_needed in declared.items() if is_needed]:
+        return (f"--limit {names[0]}",)
+    if quantity.mode is Mode.HESS:
+        return ("--order 1",)
+    if symptom.cause in (Cause.EXCEPTION, Cause.SHAPE) and quantity == VALUE:
+        return tuple(_limits_that_go_through(grader, case))
+    is_missing = symptom.cause in (Cause.NO_GRADIENT, Cause.EXCEPTION) and not set(needs) - set(scope.free)
+    if is_missing and quantity.arg and quantity.arg != case.overload.main.name:
+        return (f"--limit frozen={quantity.arg}",)
+    return ("--values-only",) if symptom.cause is Cause.NO_GRADIENT else ()
+
+
+def _goes_through(grader: Grader, case: Case | None) -> bool:
+    result = case and call(grader.adapter, case, [VALUE]).results[VALUE]
+    return case is not None and isinstance(result, Reading) and result.array.shape == case.returned_shape(VALUE)
+
+
+def _limits_that_go_through(grader: Grader, case: Case) -> Iterator[str]:
+    """For a call that raises: the first limit that leaves it out, while an ordinary call inside the limit goes
+    through.
+    """
+    scope = grader.scope
+    if grader.adapter.cost is Cost.BUILD:
+        return
+    for name in sorted(case.settings.intersection(scope.free, case.options) - {"reduction"}):
+        if _goes_through(grader, scope.fit(simpler.without(case, name))):
+            yield f"--set {name}={case.overload.defaults[name]}"
+            return
+    is_ordinary_fine = _goes_through(grader, scope.fit(Plan(scope).plain()))
+    for changes in [*(_largest_size(grader, case) if is_ordinary_fine else ()), *_COMMON_SHAPES]:
+        if any(getattr(scope.limits, name) not in (0, 1, ()) for name in changes):
+            continue
+        narrower = replace(scope, limits=replace(scope.limits, **changes))
+        inside = narrower.fit(case) or narrower.fit(Plan(narrower).plain())
+        if narrower.excess(case) and _goes_through(grader, inside):
+            yield from (f"--limit {narrower.limits.spelled(name)}" for name in changes)
+            return
+    if not is_ordinary_fine:
+        others = (replace(scope, dtype=dtype) for dtype in STANDARD if dtype is not scope.dtype)
+        if dtypes := tuple(each.dtype for each in others if _goes_through(grader, each.fit(Plan(each).plain()))):
+            yield f"--limit {replace(scope.limits, dtypes=dtypes).spelled('dtypes')}"
+
+
+def _largest_size(grader: Grader, case: Case) -> Iterator[dict[str, int]]:
+    """A kernel that is limited in size is limited to a power of two, so the one below the witness's size is tried."""
+    scope = grader.scope
+    for name, size in (("max_width", case.units.width), ("max_size", case.size)):
+        largest = 1 << max(size - 1, 1).bit_length() - 1
+        while largest >= max(8, scope.limits.multiple, scope.limits.width):
+            narrower = replace(scope, limits=replace(scope.limits, **{name: largest}))  # type: ignore[arg-type]
+            plan = Plan(narrower)
+            sampler = plan.sampler("largest", width=largest if name == "max_width" else case.units.width)
+            units = sampler.units(1)
+            count = 1 if name == "max_width" else max(1, largest // units.arrays[case.overload.main.name].size)
+            if _goes_through(grader, narrower.fit(simpler.repeated(case, units, count))):
+                yield {name: largest}
+                break
+            largest //= 2
