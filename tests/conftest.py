@@ -1,4 +1,5 @@
 import contextlib
+import importlib.util
 import io
 import json
 import os
@@ -12,6 +13,12 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    """Paddle has no wheel for the newest Pythons and for some machines. In CI it must be there."""
+    if "paddle" in item.nodeid and not os.environ.get("CI") and importlib.util.find_spec("paddle") is None:
+        pytest.skip("Paddle is not installed")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -69,6 +69,8 @@ def compare(
     """
     request = Request.of(op, impl, settings)
     if inputs is not None:
+        if request.huge:
+            raise OracleError("--huge adds a generated case, and --inputs takes the place of those; drop one")
         if request.all:
             raise OracleError("a batch is the input of one op; name it in place of --all")
         return compare_batch(replace(request, generated=False), inputs, keys or {}, isolation, scheduler)

@@ -26,12 +26,21 @@ class Command(TyperCommand):
         for parameter in order:
             if order.count(parameter) > 1 and not (parameter.multiple or getattr(parameter, "is_flag", False)):
                 raise OracleError(f"{parameter.opts[0]} is given twice, and takes one value; give it once")
+            # An unset shell variable must not turn into the default. For a report, it only means that none is wanted.
+            if parameter.name not in PLACEHOLDERS and "" in _listed(given.get(parameter.name or "")):
+                raise OracleError(f"{parameter.opts[0]} is empty; give it a value, or leave it out")
         return super().parse_args(ctx, args)
 
 
 def _inputs(given: Mapping[str, Any]) -> Iterator[str]:
     for name, value in given.items():
-        for text in value if isinstance(value, list | tuple) else [value]:
+        for text in _listed(value):
             if isinstance(text, str) and name not in PLACEHOLDERS:
-                yield from [text] if name in _INPUTS else []
-                yield from [text.rpartition(":")[0]] if ":" in text else []
+                if name in _INPUTS:
+                    yield text
+                if ":" in text:
+                    yield text.rpartition(":")[0]
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]

@@ -39,8 +39,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         words = list(sys.argv[1:] if arguments is None else arguments)
+        program = "loss-oracle" if os.path.basename(sys.argv[0]).startswith("loss-oracle") else "python -m oracle"
         with rare_collections():
-            return int(app(words or ["--help"], "python -m oracle", standalone_mode=False) or 0)
+            return int(app(words or ["--help"], program, standalone_mode=False) or 0)
     except OracleError as error:
         return _refuse(str(error))
     except (typer.Abort, KeyboardInterrupt):

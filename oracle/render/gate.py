@@ -55,7 +55,7 @@ def closing(outcome: GateReport) -> tuple[str, str]:
     accepted, failing = counted(outcome.accepted, "accepted finding"), len(topics(outcome.failures))
     if outcome.written:
         return "UPDATED", f"{outcome.written} holds {checked} and {accepted}. Give each finding its reason there."
-    if outcome.command == "diff":
+    if outcome.command == "diff" and outcome.exit_code != 2:
         word = "WORSE" if failing else "CHANGED" if outcome.changes else "SAME"
         return word, f"{counted(len(topics(outcome.changes)), 'change')} in {checked}, {failing} for the worse."
     if failing:

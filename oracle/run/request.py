@@ -190,6 +190,8 @@ class Request:
     def backends(self) -> list[Backend | str]:
         """The named backends, and then the user's functions; torch and jax if there are neither."""
         functions = _named_functions(self.impl)
+        if not functions and self.impl is not None:
+            raise OracleError("impl holds no function; give one, or leave it out to check the backends")
         if not functions and (self.framework or self.rename or self.limits):
             raise OracleError("a framework, a renaming and limits describe your own function; name it with --impl")
         backends = _named_backends(listed(self.backend) or (() if functions else DEFAULT))

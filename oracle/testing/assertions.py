@@ -36,7 +36,7 @@ def assert_matches(function: Callable[..., Any] | str, op: Op | str | Sequence[O
 def comparison(function: Callable[..., Any] | str, op: Op | str | Sequence[Op | str], **settings: Any) -> Report:
     """The report of `compare` on the `function` and the `op`, with its `settings`."""
     # Without a function, `compare` would check torch and jax in its place.
-    if function is None or (isinstance(function, list | tuple | dict) and not function) or callable(op):
+    if function is None or callable(op):
         raise OracleError('the function comes first and the op second, as in assert_matches(fused, "cross_entropy")')
     return compare(op, function, **settings)
 

@@ -1,5 +1,6 @@
 """What holds in every framework: snippets, refusals, and calls that are not watched."""
 
+import contextlib
 import gc
 import weakref
 from dataclasses import replace
@@ -7,7 +8,6 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 import numpy as np
-import paddle
 import pytest
 import torch
 
@@ -21,6 +21,10 @@ from oracle.spec.dtypes import DType
 from oracle.spec.limits import Limits
 from oracle.spec.observation import Why
 from oracle.spec.quantity import VALUE, Mode, Quantity
+
+# Where Paddle has no wheel, its tests are skipped.
+with contextlib.suppress(ModuleNotFoundError):
+    import paddle
 
 MSE = find("mse_loss")
 GRAD, JVP, HESS = Quantity(Mode.GRAD, "input"), Quantity(Mode.JVP, "input"), Quantity(Mode.HESS, "input", "input")

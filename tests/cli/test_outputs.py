@@ -142,3 +142,8 @@ def test_one_of_several_functions_that_is_never_called_is_no_pass():
 def test_a_misspelt_setting_is_refused(check):
     with pytest.raises(oracle.OracleError, match="did you mean 'backend'"):
         check("relu", dtype="float16", bakend="torch")
+
+
+def test_an_empty_list_of_functions_does_not_check_the_backends_instead():
+    with pytest.raises(oracle.OracleError, match="holds no function"):
+        oracle.compare("relu", [])

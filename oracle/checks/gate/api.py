@@ -139,7 +139,7 @@ def diff(before: Report | str | Path, after: Report | str | Path) -> GateReport:
             *found,
             *_other_verdicts(run, known.get(run.key, Record(*run.key, {})), {each.quantity for each in found}),
         ]
-    return GateReport(new, _ordered(changes), tuple(notes), environment=moved, command="diff")
+    return GateReport(new, _ordered(changes), tuple(notes), new.problem, environment=moved, command="diff")
 
 
 def _report(given: Report | str | Path) -> Report:

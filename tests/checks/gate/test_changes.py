@@ -110,3 +110,8 @@ def test_diff_refuses_what_is_no_report(cli, tmp_path, text):
     (tmp_path / "bad.json").write_text(text)
     ran = cli("diff", tmp_path / "bad.json", tmp_path / "bad.json")
     assert (ran.code, len(ran.err.splitlines())) == (2, 1)
+
+
+def test_two_runs_that_checked_nothing_are_not_the_same():
+    nothing = Report((Result("l1", "torch", DType.FLOAT32, "value", Verdict.UNCOVERED),))
+    assert oracle.diff(nothing, nothing).exit_code == 2
