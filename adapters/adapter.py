@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -41,12 +41,17 @@ class FrameworkAdapter(Adapter):
         self.framework, self.callee, self.offer, self.one_pass = framework, callee, offer, one_pass
         self._variants = variants or {}
         self.name = f"{framework.package} {framework.device} {callee.expression}"
-        self.cost, self.runs_on = framework.cost, framework.runs_on
-        self.differentiates, self.skips_optimizing = framework.vjp is not None, framework.skips_optimizing
+        self.differentiates = framework.vjp is not None
+        self._follow_framework()
         #: Compiled programs. They hold source and options, and no array of any case.
         self.programs: dict[object, Call] = {}
         #: Whether a watched call was seen to write into its arrays.
         self.seen_to_overwrite = False
+
+    def _follow_framework(self) -> None:
+        """A framework learns these of the function as it calls it."""
+        framework = self.framework
+        self.cost, self.runs_on, self.skips_optimizing = framework.cost, framework.runs_on, framework.skips_optimizing
 
     def callee_for(self, case: Case) -> Callee:
         """The function that the `case`'s variant calls."""
@@ -80,8 +85,8 @@ class FrameworkAdapter(Adapter):
             seen = _Calls(self, case, offered).observe()
         except _Adapted:
             self.programs.clear()
-            self.skips_optimizing = self.framework.skips_optimizing
             return self.observe(case, quantities)
+        self._follow_framework()
         self.seen_to_overwrite |= bool(seen.changed)
         if not isinstance(seen.results.get(VALUE), Failure):
             # Asked again, since the calls may have shown the framework more of the function.
@@ -120,8 +125,7 @@ class _Calls:
             self._source, call = self._callee.bound(case)
             call = framework.wrap(call, case, self._source)
             self._call = self._copying(call) if self._copying else call
-            with framework.mode() if framework.mode else nullcontext():
-                results = self._together() or self._one_by_one()
+            results = self._together() or self._one_by_one()
             changed = [key for key, array in self._handed if self._differs(key, array)]
         return Observation(results, list(dict.fromkeys(changed)))
 
@@ -170,17 +174,22 @@ class _Calls:
         if not framework.compiler:
             outputs = []
             for function, own in zip(functions, keys, strict=True):
-                guard.progressed()
-                outputs.append(function(*map(self._fresh, own)))
+                outputs.append(self._in_modes(function, *map(self._fresh, own)))
                 if function is not functions[-1] and (array := framework.to_numpy(outputs[-1])) is not None:
                     # The next call may write to the same buffer.
                     outputs[-1] = framework.from_numpy(array.copy())
             return outputs
-        guard.progressed()
         name = (self._source, self._case.variant, self._case.unoptimized, *(each.definition for each in measurements))
         if name not in programs:
             programs[name] = framework.compile(_joined(functions, keys), self._case)
-        return programs[name]({key: self._fresh(key) for key in set().union(*keys)})  # type: ignore[no-any-return]
+        return list(self._in_modes(programs[name], {key: self._fresh(key) for key in set().union(*keys)}))
+
+    def _in_modes(self, function: Call, *arguments: Any) -> Any:
+        guard.progressed()
+        with ExitStack() as stack:
+            for mode in self._framework.modes(self._case):
+                stack.enter_context(mode())
+            return function(*arguments)
 
     def _fresh(self, key: str) -> Any:
         """The array under `key` as the function gets it."""
@@ -217,7 +226,7 @@ class _Calls:
         if framework.adapts(error):
             raise _Adapted
         module = raising_module(error)
-        own = module is None or module.partition(".")[0] in (framework.package, "oracle")
+        own = module is None or module.partition(".")[0] in (framework.package, *framework.companions, "oracle")
         return (own and framework.declines(error, self._case)) or Failure.of(error)
 
 

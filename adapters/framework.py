@@ -25,12 +25,14 @@ class Wrapper(NamedTuple):
 class Framework(ABC):
     """An array library on one device. Each adapter has an instance of its own.
 
-    Snippets quote the source of `vjp`, `jvp`, `mode`, `copying`, the layouts and the wrappers. So each of those is a
-    plain function that uses no global name beyond those that `imports` binds.
+    Snippets quote the source of `vjp`, `jvp`, `copying`, the layouts, the wrappers and the modes. So each of those is
+    a plain function that uses no global name beyond those that `imports` binds.
     """
 
     #: The top-level package of the library.
     package: ClassVar[str]
+    #: Other packages whose errors `declines` knows.
+    companions: ClassVar[tuple[str, ...]] = ()
     imports: ClassVar[tuple[str, ...]] = ()
 
     #: `vjp(function, *inputs)` returns the output and `pull`. `pull(cotangent)` casts the cotangent to the output's
@@ -51,18 +53,23 @@ class Framework(ABC):
     layouts: ClassVar[Mapping[Variant, Call]] = {}
     #: `copying(call)` makes the call on copies, if autodiff forbids writing into the arrays themselves.
     copying: Call | None = None
-    #: Returns a context manager in which every call is made.
-    mode: Callable[[], AbstractContextManager[Any]] | None = None
 
     cost = Cost.NOTHING
     #: Source for the decorator that `compile` applies. If there is one, a case's quantities share one program.
     compiler = ""
     #: Whether an `unoptimized` case is any cheaper.
     skips_optimizing = False
+    #: Whether a call has run a GPU kernel in an interpreter.
+    is_emulated = False
 
     def __init__(self, device: str | None = None) -> None:
         """`device` is "cpu" or "cuda", or None if the user named none. Raises `OracleError` if it is not there."""
         self.device = self.runs_on = device or "cpu"
+
+    @classmethod
+    def has_gpu(cls) -> bool:
+        """Whether it can run on "cuda"."""
+        return False
 
     @abstractmethod
     def from_numpy(self, array: Array) -> Any:
@@ -83,6 +90,14 @@ class Framework(ABC):
     def setup(self, case: Case) -> list[str]:
         """The statements that do for a new process what `running` does for the `case`."""
         return []
+
+    def modes(self, case: Case) -> list[Call]:
+        """The functions that make the contexts in which the `case`'s calls are made, outermost first."""
+        return []
+
+    def quoted_modes(self, case: Case) -> list[Call]:
+        """Those of the `modes` that can have changed a result. A snippet leaves the others out."""
+        return self.modes(case)
 
     def layout(self, case: Case, key: str) -> Call | None:
         """The function that lays out the `case`'s array under `key`, or None if it stays contiguous."""

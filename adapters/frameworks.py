@@ -14,7 +14,7 @@ from oracle.adapters.framework import Framework
 from oracle.errors import OracleError, summary, unknown
 
 _BUILT_IN = {
-    "torch": "oracle.adapters.torch.eager:Torch",
+    "torch": "oracle.adapters.torch.kernels:KernelTorch",
     "jax": "oracle.adapters.jax.jit:Jax",
     "paddle": "oracle.adapters.paddle.eager:Paddle",
     "numpy": "oracle.adapters.numpy_values:Numpy",

@@ -1,6 +1,7 @@
 """Recognise a sound function that is being called in a way that it does not expect, and say how to call it."""
 
 import math
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,10 @@ from oracle.spec.case import Case
 from oracle.spec.observation import Failure, Reading, Why
 from oracle.spec.op import class_axis
 from oracle.spec.units import COTANGENT
+
+_NEEDS_GPU = re.compile(
+    r"(?<![a-z])(cuda|gpus?|nvidia)(?![a-z])|active drivers|interpret mode is supported", re.IGNORECASE
+)
 
 
 def reduction_flags(trial: Trial) -> tuple[str, ...]:
@@ -32,6 +37,15 @@ def reduction_flags(trial: Trial) -> tuple[str, ...]:
             if math.isclose(total, factor * mean, rel_tol=0.1):
                 return (f"--set reduction={name}",)
     return ()
+
+
+def refuse_missing_gpu(trial: Trial) -> None:
+    """Raise `OracleError` if the `trial` failed only because the function needs a GPU and is not given one."""
+    result, framework = trial.result, trial.adapter.framework
+    if isinstance(result, Failure) and trial.raised and _NEEDS_GPU.search(result.message) and not framework.has_gpu():
+        raise OracleError(
+            f"the function needs a GPU ({result.message}); run it on one, or let it use its input's device"
+        )
 
 
 def refuse_classes_last(trial: Trial, plain: Case) -> None:

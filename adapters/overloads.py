@@ -32,6 +32,11 @@ class Trial:
     result: Reading | Failure
 
     @property
+    def raised(self) -> bool:
+        """Whether it failed, and another dtype, device or framework is worth trying. After a crash none is."""
+        return isinstance(self.result, Failure) and self.result.why is not Why.CRASHED
+
+    @property
     def fits(self) -> bool:
         """Whether it returned per-element losses or one number."""
         shapes = ((), self.case.batch, self.case.shape(VALUE))

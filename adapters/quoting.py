@@ -5,6 +5,7 @@ import contextlib
 import functools
 import inspect
 import linecache
+import re
 import sys
 import textwrap
 from collections.abc import Iterator
@@ -29,7 +30,11 @@ def quote(function: Any) -> Loaded:
     located = _importable(function)
     if not (located and _stands_alone(_module_of(function))):
         script = _Script()
-        script.define("implementation", function)
+        try:
+            script.define("implementation", function)
+        except RecursionError:
+            # An object's state may lead on through all of its library.
+            script.blocks, script.complete = ["implementation = ...  # It cannot be quoted: define it here."], False
         if script.complete or not located:
             return Loaded(function, "implementation", "\n\n".join(script.blocks))
     return Loaded(function, f"module.{located[1]}", located[0])
@@ -103,6 +108,8 @@ class _Script:
             self.blocks.append(f"{name} = {literal}")
         elif isinstance(value, type):
             self._class(name, value)
+        elif is_a(value, "triton.KernelInterface"):
+            self._kernel(name, value)
         elif inspect.isfunction(original := inspect.unwrap(wrapped)):
             self._function(name, value, original)
         elif callable(value) and hasattr(value, "__dict__") and not inspect.isroutine(value):
@@ -146,6 +153,8 @@ class _Script:
             return self._from("torch", str(value))
         if is_a(value, "torch._ops.OpOverload") or is_a(value, "torch._ops.OpOverloadPacket"):
             return self._from("torch", f"torch.ops.{value}")
+        if is_a(value, "triton.language.constexpr") and _is_plain(value.value):
+            return self._from("triton.language", f"triton.language.constexpr({source(value.value)})")
         if isinstance(value, type) or not hasattr(value, "tolist") or not hasattr(value, "shape"):
             return ""
         if functools.reduce(int.__mul__, value.shape, 1) > _MOST_ELEMENTS:
@@ -170,6 +179,15 @@ class _Script:
         if not text.startswith("@"):
             self._wrap(name, value)
         self._rules(name, value)
+
+    def _kernel(self, name: str, kernel: Any) -> None:
+        """A Triton kernel, from the source of the function under its decorators."""
+        function, layers = kernel, 0
+        while is_a(function, "triton.KernelInterface"):
+            function, layers = function.fn, layers + 1
+        if len(re.findall("^@", _source(function), re.MULTILINE)) != layers:
+            return self._missing(name)
+        self._function(name, kernel, function)
 
     def _wrap(self, name: str, value: Any) -> None:
         """A wrapper that was applied by a call is not in the function's source."""

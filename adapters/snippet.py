@@ -16,6 +16,8 @@ from oracle.adapters.names import OWN
 from oracle.spec.case import Case
 from oracle.spec.quantity import Quantity
 
+_COMMON_IMPORTS = {"contextlib": "import contextlib", "np": "import numpy as np"}
+
 
 def snippet_of(
     framework: Framework, callee: Callee, case: Case, quantity: Quantity, overwrites: bool
@@ -47,13 +49,14 @@ def snippet_of(
     if framework.compiler:
         program = f"@{framework.compiler}\n{measurement.definition}"
         body = f"observed = measure({', '.join(measurement.variables.values())})"
-    if mode := framework.mode:
-        helpers[mode.__name__], body = mode, f"with {mode.__name__}():\n{textwrap.indent(body, '    ')}"
+    if modes := {mode.__name__: mode for mode in framework.quoted_modes(case)}:
+        helpers |= modes
+        body = f"with {', '.join(f'{name}()' for name in modes)}:\n{textwrap.indent(body, '    ')}"
     callee = _apart_from(callee, {*OWN, *helpers, *measurement.variables.values()})
     quoted = (_definition(function, name) for name, function in helpers.items())
     blocks = [callee.preamble, callee.spelled(case), *quoted, program, "\n".join(dict.fromkeys(lines))]
     text = "\n\n".join(block for block in blocks if block)
-    imports = ["import numpy as np"] if "np." in text else []
+    imports = [line for name, line in _COMMON_IMPORTS.items() if re.search(rf"\b{name}\.", text)]
     imports += [*framework.imports, *(f"import {setting.package}" for setting in callee.state)]
     return "\n".join([*(line for line in dict.fromkeys(imports) if line not in text.splitlines()), text, ""]), body
 

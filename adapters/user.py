@@ -13,7 +13,7 @@ from oracle.adapters.backend import Backend
 from oracle.adapters.callables import named, plain
 from oracle.adapters.callee import Callee, callee_of
 from oracle.adapters.frameworks import check_framework, find_framework, likely_frameworks
-from oracle.adapters.hints import reduction_flags, refuse_classes_last
+from oracle.adapters.hints import reduction_flags, refuse_classes_last, refuse_missing_gpu
 from oracle.adapters.loading import Loaded, load
 from oracle.adapters.overloads import Trial, lacks_overload
 from oracle.adapters.quoting import file_source, quote, standalone
@@ -22,7 +22,7 @@ from oracle.cases.scope import Scope
 from oracle.errors import OracleError, unknown
 from oracle.spec.dtypes import STANDARD, DType
 from oracle.spec.limits import Limits, declared_on
-from oracle.spec.observation import Adapter, Failure, Offer, Reading, Why
+from oracle.spec.observation import Adapter, Failure, Offer, Reading
 from oracle.spec.op import Op, Overload, Scalar
 
 
@@ -66,7 +66,7 @@ class Implementation(Backend):
         def trial_of(overload: Overload) -> Trial:
             def by(callee: Callee) -> Trial:
                 offer = Offer(callee.accepts, callee.always, {}, declared.for_overload(overload))
-                return self._infer(op, overload, callee, offer, device, loaded.value)
+                return self._infer(overload, callee, offer, device, loaded.value)
 
             return by(_without_unknown_keywords(self._callee(op, overload, loaded), by))
 
@@ -78,6 +78,7 @@ class Implementation(Backend):
                 return None
         adapter, result = own.adapter, own.result
         if is_first and not own.fits:
+            refuse_missing_gpu(own)
             refuse_classes_last(own, Plan(Scope(overload, own.case.dtype, always=adapter.offer.always)).plain())
         if "reduction" in overload.options and "reduction" not in (*adapter.offer.accepts, *self.pins):
             # It returns per-element losses or their mean, and the result's shape tells which.
@@ -132,26 +133,37 @@ class Implementation(Backend):
                     )
         return constants
 
-    def _infer(
-        self, op: Op, overload: Overload, callee: Callee, offer: Offer, device: str | None, original: Any
-    ) -> Trial:
-        """The first framework whose arrays it takes and returns; failing that, the one that its code mentions."""
+    def _infer(self, overload: Overload, callee: Callee, offer: Offer, device: str | None, original: Any) -> Trial:
+        """A trial in the first framework whose arrays the function takes and returns, or else in the likeliest."""
         first: Trial | None = None
-        pins = {name: value for name, value in self.pins.items() if name in overload.options}
-        for framework in [self.framework] if self.framework else likely_frameworks(original):
-            if framework == "numpy" and device == "cuda" and first:
+        for name in [self.framework] if self.framework else likely_frameworks(original):
+            framework = find_framework(name)
+            if first and device == "cuda" and not framework.has_gpu():
                 continue
-            adapter = FrameworkAdapter(find_framework(framework)(device), callee, offer)
-            for dtype in offer.limits.dtypes or dict.fromkeys((DType.FLOAT32, *STANDARD)):
-                scope = Scope(overload, dtype, pins=pins, always=offer.always, limits=offer.limits)
-                if case := scope.fit(Plan(scope).plain()):
-                    sample = Trial(adapter, case, adapter.sample(case))
-                    first = first or sample
-                    if isinstance(sample.result, Reading) or sample.result.why is Why.CRASHED:
-                        return sample
-        if first is None:
-            raise OracleError(f"no call of {op.name} fits the declared limits; widen them")
+            trial = self._trial(overload, FrameworkAdapter(framework(device), callee, offer))
+            if device is None and (trial.raised or trial.adapter.framework.is_emulated) and framework.has_gpu():
+                # It may take only arrays that are on a GPU.
+                on_gpu = self._trial(overload, FrameworkAdapter(framework("cuda"), callee, offer))
+                trial = on_gpu if not on_gpu.raised or trial.adapter.framework.is_emulated else trial
+            if not trial.raised:
+                return trial
+            first = first or trial
+        assert first is not None
         return first
+
+    def _trial(self, overload: Overload, adapter: FrameworkAdapter) -> Trial:
+        """In the first dtype that does not raise, or else in the first."""
+        offer, trials = adapter.offer, []
+        pins = {name: value for name, value in self.pins.items() if name in overload.options}
+        for dtype in offer.limits.dtypes or dict.fromkeys((DType.FLOAT32, *STANDARD)):
+            scope = Scope(overload, dtype, pins=pins, always=offer.always, limits=offer.limits)
+            if case := scope.fit(Plan(scope).plain()):
+                trials.append(Trial(adapter, case, adapter.sample(case)))
+                if not trials[-1].raised:
+                    return trials[-1]
+        if not trials:
+            raise OracleError("no call of the op fits the declared limits; widen them")
+        return trials[0]
 
 
 def _without_unknown_keywords(callee: Callee, sample: Callable[[Callee], Trial]) -> Callee:

@@ -60,6 +60,8 @@ def run_snippet():
     """Runs a snippet with this package out of reach, and returns what it printed after "observed:" and "exact:"."""
     import builtins
 
+    from oracle.adapters import state
+
     def no_oracle(name, *args, **kwargs):
         assert name.partition(".")[0] != "oracle", "a snippet must stand alone"
         return __import__(name, *args, **kwargs)
@@ -72,7 +74,8 @@ def run_snippet():
 
         scope = {"__builtins__": {**vars(builtins), "__import__": no_oracle, "print": capture}}
         if "import jax" not in source:
-            exec(source, scope)
+            with state.applied({}):
+                exec(source, scope)
             return printed
         import jax
 

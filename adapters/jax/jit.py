@@ -82,6 +82,10 @@ class Jax(Framework):
             raise OracleError('JAX finds no CUDA GPU; use --device cpu, or pip install "jax[cuda13]"') from None
         self.skips_optimizing = bool(self.compiler) and self.device == "cpu"
 
+    @classmethod
+    def has_gpu(cls) -> bool:
+        return jax.default_backend() == "gpu"
+
     def from_numpy(self, array: Array) -> jax.Array:
         return jax.device_put(array)  # type: ignore[no-any-return]
 

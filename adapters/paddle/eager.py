@@ -46,7 +46,7 @@ def vjp(function: Call, *inputs: Any) -> tuple[Any, Call]:
 
 class Paddle(Framework):
     package = "paddle"
-    imports: ClassVar[tuple[str, ...]] = ("import paddle",)
+    imports = ("import paddle",)
     vjp, copying = staticmethod(vjp), staticmethod(on_copies)
     records_graph = True
     layouts: ClassVar[dict[Variant, Call]] = {Variant.STRIDED: strided, Variant.TRANSPOSED: transposed}
@@ -54,9 +54,13 @@ class Paddle(Framework):
 
     def __init__(self, device: str | None = None) -> None:
         super().__init__(device)
-        if self.device == "cuda" and not paddle.device.cuda.device_count():
+        if self.device == "cuda" and not self.has_gpu():
             raise OracleError("Paddle finds no CUDA GPU; use --device cpu, or pip install paddlepaddle-gpu")
         self._place = "gpu:0" if self.device == "cuda" else "cpu"
+
+    @classmethod
+    def has_gpu(cls) -> bool:
+        return bool(paddle.device.cuda.device_count())
 
     def from_numpy(self, array: Array) -> Any:
         # Paddle and NumPy exchange bfloat16 as uint16.

@@ -64,9 +64,7 @@ def operators(function: Any) -> list[str]:
 
 
 class PrimitivePaddle(Paddle):
-    imports = ("import contextlib", *Paddle.imports)
     variants = frozenset({Variant.PLAIN, Variant.STATIC, Variant.TRAINING, Variant.REPEATED})
-    mode = staticmethod(primitives)
     cost = Cost.JIT
 
     def __init__(self, device: str | None = None) -> None:
@@ -75,6 +73,9 @@ class PrimitivePaddle(Paddle):
 
     def lacks(self, case: Case, mode: Mode) -> str | None:
         return "static programs have no double backward" if mode is Mode.HESS else super().lacks(case, mode)
+
+    def modes(self, case: Case) -> list[Call]:
+        return [primitives]
 
     def wrappers(self, case: Case) -> list[Wrapper]:
         return [Wrapper(static, (declared_shapes(case),))]

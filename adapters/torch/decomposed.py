@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from oracle.adapters.framework import Call
 from oracle.adapters.torch.eager import Torch
 from oracle.spec.case import Case, Variant
 from oracle.spec.observation import Failure, Why
@@ -45,7 +46,9 @@ def decomposing() -> Any:
 class DecomposedTorch(Torch):
     # Writing into a tensor, and vmap, take operators of their own, which a compiler rewrites before it decomposes.
     variants = Torch.variants - {Variant.OUT, Variant.INPLACE, Variant.AMONG_OTHERS, Variant.VMAP}
-    mode = staticmethod(decomposing)
+
+    def modes(self, case: Case) -> list[Call]:
+        return [decomposing]
 
     def declines(self, error: BaseException, case: Case) -> Failure | None:
         # Snippets quote `decomposing`, so it cannot raise this package's own Refusal.

@@ -84,7 +84,7 @@ class Torch(Framework):
     vmap: Call | None = staticmethod(torch.vmap)
     copying = staticmethod(ways.on_copies)
     records_graph = True
-    variants = frozenset(Variant) - {Variant.STATIC}
+    variants = frozenset(Variant) - {Variant.STATIC, Variant.GUARDED}
     layouts: ClassVar[dict[Variant, Call]] = {
         Variant.STRIDED: ways.strided,
         Variant.TRANSPOSED: ways.transposed,
@@ -96,10 +96,14 @@ class Torch(Framework):
 
     def __init__(self, device: str | None = None) -> None:
         super().__init__(device)
-        if self.device == "cuda" and not torch.cuda.is_available():
+        if self.device == "cuda" and not self.has_gpu():
             raise OracleError("torch finds no CUDA GPU; use --device cpu, or install a CUDA build of torch")
         #: Whether the function's graph has a step that is marked once_differentiable. None until a graph is seen.
         self._once_differentiable: bool | None = None
+
+    @classmethod
+    def has_gpu(cls) -> bool:
+        return torch.cuda.is_available()
 
     def from_numpy(self, array: Array) -> torch.Tensor:
         # By its code, since a dtype's name takes longer to get than the conversion does.
@@ -121,13 +125,16 @@ class Torch(Framework):
         device = "" if self.device == "cpu" else f", device={self.device!r}"
         return f"torch.tensor({numbers}, dtype=torch.{dtype}{device})"
 
-    def _poisons(self, case: Case) -> bool:
-        """A kernel may leave the sum of nothing unwritten, and a verdict must not hang on what the memory held."""
+    def poisons(self, case: Case) -> bool:
+        """Whether new memory is filled with NaN for the `case`, so that no verdict hangs on what it held.
+
+        Even torch's own kernels may leave the sum of nothing unwritten.
+        """
         return not case.arrays[case.overload.main.name].size and self.cost is Cost.NOTHING
 
     @contextmanager
     def running(self, case: Case) -> Iterator[None]:
-        if self._poisons(case):
+        if self.poisons(case):
             # The public function would also import Inductor and change its settings. The adapter undoes this.
             torch._C._set_deterministic_algorithms(True, warn_only=True)
         with torch.inference_mode(False), torch.enable_grad():
@@ -135,7 +142,7 @@ class Torch(Framework):
 
     def setup(self, case: Case) -> list[str]:
         poison = "torch.use_deterministic_algorithms(True, warn_only=True)  # Fills new memory with NaN."
-        return [poison] if self._poisons(case) else []
+        return [poison] if self.poisons(case) else []
 
     def wrappers(self, case: Case) -> list[Wrapper]:
         if case.variant is Variant.OUT:

@@ -1,5 +1,7 @@
 """Other ways to lay out a torch tensor and to make a call. Snippets quote these, so each stands alone."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -92,3 +94,27 @@ def on_copies(call: Call) -> Call:
         return x.clone() if x.is_contiguous() or 0 in x.stride() else x.new_empty_strided(x.shape, x.stride()).copy_(x)
 
     return lambda *tensors: call(*map(copy, tensors))
+
+
+@contextlib.contextmanager
+def guard_values() -> Iterator[None]:
+    """Surround each new tensor with NaN, fill the uninitialised ones with it, and raise if a kernel writes outside."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    margin, buffers = 1 << 16, list[torch.Tensor]()
+
+    class Guarding(TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            x, name = op(*args, **kwargs or {}), op.overloadpacket.__name__.removeprefix("new_")
+            is_new = name.startswith(("empty", "zeros", "clone")) and x.layout is torch.strided and not x.is_meta
+            if not is_new or not (size := x.untyped_storage().nbytes()):
+                return x
+            # Bytes of 255 are NaN in every float, and -1 in every integer.
+            buffers.append(torch.full((size + 2 * margin,), 255, dtype=torch.uint8, device=x.device))
+            inner = x.new_empty(0).set_(buffers[-1].untyped_storage()[margin:-margin], 0, x.shape, x.stride())
+            return inner if name.startswith("empty") else inner.copy_(x)
+
+    with Guarding():
+        yield
+    if any(min(each[:margin].min().item(), each[-margin:].min().item()) != 255 for each in buffers):
+        raise IndexError("a kernel wrote outside its tensor")

@@ -25,6 +25,7 @@ class Variant(StrEnum):
     CHANNELS_LAST = "channels-last tensors"
     MISMATCHED = "tensors of different layouts"
     OFFSET = "tensors with a storage offset"
+    GUARDED = "guard values around its tensors"
     EXPANDED = "stride-0 tensors"
     TRAINING = "gradients being recorded"
     REPEATED = "a repeated call"

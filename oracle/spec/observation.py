@@ -1,5 +1,6 @@
 """What the judge needs from an implementation, and what it gets back."""
 
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -39,7 +40,13 @@ class Failure:
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         """The failure for an `error` that no framework claims as its own refusal."""
-        return cls(Why.REFUSED, str(error)) if isinstance(error, Refusal) else cls(Why.RAISED, summary(error))
+        if isinstance(error, Refusal):
+            return cls(Why.REFUSED, str(error))
+        # A bare assert says nothing, but its line does.
+        frames = (
+            [] if str(error) or not isinstance(error, AssertionError) else traceback.extract_tb(error.__traceback__)
+        )
+        return cls(Why.RAISED, f"{summary(error)}: {frames[-1].line}" if frames and frames[-1].line else summary(error))
 
 
 @dataclass(frozen=True)

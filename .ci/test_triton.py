@@ -1,0 +1,110 @@
+"""Real Triton kernels, in the interpreter. `.ci/triton` installs what they need."""
+
+import numpy as np
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.libdevice import tanh
+
+from oracle.adapters.user import Implementation
+from oracle.ops import find
+from oracle.spec.arguments import case_from
+from oracle.spec.dtypes import DType
+from oracle.spec.observation import Why
+from oracle.spec.quantity import VALUE
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the kernels run there")
+RELU = find("relu")
+NUMBERS = np.linspace(-3, 3, 37)
+
+
+@triton.jit
+def rounds(x, y, n, scale, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + at, tl.load(x + at, at < n) * scale * scale, at < n)
+
+
+@triton.jit
+def squares(x, y, n, scale, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    value = tl.load(x + at, at < n)
+    tl.store(y + at, tl.where(value > 0, value * value, -value), at < n)
+
+
+@triton.jit
+def uses_libdevice(x, y, n, scale, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + at, tl.extra.cuda.libdevice.expm1(tanh(tl.load(x + at, at < n).to(tl.float32))), at < n)
+
+
+@triton.jit
+def reads_past(x, y, n, scale, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + at, tl.load(x + at), at < n)
+
+
+@triton.jit
+def writes_past(x, y, n, scale, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + at, tl.load(x + at, at < n))
+
+
+@triton.jit
+def skips_the_last(x, y, n, scale, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + at, tl.load(x + at, at < n), at < n - 1)
+
+
+@triton.jit
+def uses_assembly(x, y, n, scale, BLOCK: tl.constexpr):
+    value = tl.load(x + tl.arange(0, 2))
+    tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], dtype=tl.float32, is_pure=True, pack=1)
+
+
+def observed(kernel, dtype=DType.FLOAT32, tuned=False):
+    def function(x):
+        assert x.is_cuda
+        y = torch.empty_like(x)
+        with torch.cuda.device(x.device):
+            kernel[(triton.cdiv(x.numel(), 16),)](x, y, x.numel(), 1.1, **({} if tuned else {"BLOCK": 16}))
+        return y
+
+    adapter = Implementation(function).adapter(RELU, RELU.overloads[0], None)
+    case = case_from(RELU, {"input": NUMBERS}, dtype)
+    assert adapter.runs_on == "Triton interpreter"
+    return adapter.observe(case, [VALUE]).results[VALUE]
+
+
+def test_bfloat16_is_rounded_once_and_a_float_argument_is_float32():
+    x, scale = DType.BFLOAT16.round(NUMBERS).astype(np.float32), np.float32(1.1)
+    assert np.array_equal(observed(rounds, DType.BFLOAT16).values, DType.BFLOAT16.round(x * scale * scale))
+
+
+def test_arithmetic_in_bfloat16_is_on_numbers_and_not_on_their_bits():
+    x = DType.BFLOAT16.round(NUMBERS)
+    assert np.array_equal(observed(squares, DType.BFLOAT16).values, DType.BFLOAT16.round(np.where(x > 0, x * x, -x)))
+
+
+def test_libdevice_is_there_and_is_left_as_it_was():
+    np.testing.assert_allclose(observed(uses_libdevice).values, np.expm1(np.tanh(NUMBERS)), rtol=1e-6)
+    assert tanh.__module__.endswith("libdevice") and not torch.ones(1).is_cuda
+
+
+def test_an_autotuned_kernel_runs_in_its_first_configuration():
+    tuned = triton.autotune([triton.Config({"BLOCK": 16}), triton.Config({"BLOCK": 8})], key=["n"])(rounds)
+    np.testing.assert_allclose(observed(tuned, tuned=True).values, NUMBERS * 1.21, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("kernel", "verb"), [(reads_past, "reads"), (writes_past, "writes")])
+def test_an_access_out_of_bounds_is_an_error_and_not_a_crash(kernel, verb):
+    result = observed(kernel)
+    assert result.why is Why.RAISED and f"{verb} out of bounds" in result.message
+
+
+def test_an_unwritten_element_is_nan():
+    assert np.isnan(observed(skips_the_last).values).tolist() == [False] * 36 + [True]
+
+
+def test_what_the_interpreter_lacks_is_not_held_against_the_kernel():
+    assert observed(uses_assembly).why is Why.REFUSED

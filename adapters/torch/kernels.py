@@ -1,0 +1,131 @@
+"""torch for a user's function, which may launch kernels of its own: in Triton, or through raw pointers."""
+
+import contextlib
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+from oracle.adapters.framework import Call, Wrapper
+from oracle.adapters.torch import triton_interpreter as interpreting
+from oracle.adapters.torch import variants as ways
+from oracle.adapters.torch.eager import Torch
+from oracle.spec import guard
+from oracle.spec.case import Case, Variant
+from oracle.spec.dtypes import DType
+from oracle.spec.observation import Cost, Failure, Why
+
+_OUT_OF_BOUNDS = re.compile(r"a Triton kernel \w+ out of bounds[\w; ]+")
+_NOT_INTERPRETED = re.compile(r"[\w. ]+ not supported in interpreter mode|Unsupported data type")
+
+
+class KernelTorch(Torch):
+    """With fresh memory poisoned, and with Triton kernels interpreted unless they run on a GPU."""
+
+    variants = Torch.variants | {Variant.GUARDED}
+    companions = ("triton",)
+
+    def __init__(self, device: str | None = None) -> None:
+        super().__init__(device)
+        #: The Python functions of the kernels that the interpreter has run.
+        self._kernels: set[Call] = set()
+        self._went_out_of_bounds = False
+        self._was_interpreting = False
+
+    def poisons(self, case: Case) -> bool:
+        # On a GPU the same setting also swaps some of torch's kernels, so there it is left to the guarded calls.
+        return self.device == "cpu" or super().poisons(case)
+
+    def wrappers(self, case: Case) -> list[Wrapper]:
+        return [Wrapper(ways.on_copies)] if case.variant is Variant.GUARDED else super().wrappers(case)
+
+    def _interprets(self) -> bool:
+        triton = sys.modules.get("triton")
+        # Triton has kept its settings in `knobs` since release 3.4.
+        return (
+            triton is not None and hasattr(triton, "knobs") and (self.device == "cpu" or triton.knobs.runtime.interpret)
+        )
+
+    def modes(self, case: Case) -> list[Call]:
+        self._was_interpreting = self._interprets()
+        mends = [interpreting.true_bfloat16, interpreting.interpreted_libdevice, interpreting.bounds_checked]
+        triton = [interpreting.triton_interpreter, *mends, self._observed] if self._was_interpreting else []
+        if not triton and "triton" in sys.modules:
+            triton = [self._compilations_noted]
+        return [*triton, ways.guard_values] if case.variant is Variant.GUARDED else triton
+
+    def quoted_modes(self, case: Case) -> list[Call]:
+        text = "".join(inspect.getsource(inspect.getmodule(each) or each) for each in self._kernels)
+        is_needed = {
+            interpreting.triton_interpreter: self._kernels,
+            interpreting.true_bfloat16: case.dtype in (DType.FLOAT16, DType.BFLOAT16) or "tl.bfloat16" in text,
+            interpreting.interpreted_libdevice: "libdevice" in text,
+            interpreting.bounds_checked: self._went_out_of_bounds,
+        }
+        triton: list[Call] = [mode for mode, needed in is_needed.items() if needed and self._kernels]
+        return [*triton, ways.guard_values] if case.variant is Variant.GUARDED else triton
+
+    @contextlib.contextmanager
+    def _compilations_noted(self) -> Iterator[None]:
+        """On a GPU, each new shape may cost a compilation or an autotuning run, so the cases should share shapes."""
+        import triton
+
+        def noted(kernel: Any, *args: Any, run: Call = triton.JITFunction.run, **kwargs: Any) -> Any:
+            self.cost = Cost.JIT
+            return run(kernel, *args, **kwargs)
+
+        with patch.object(triton.JITFunction, "run", noted):
+            yield
+
+    @contextlib.contextmanager
+    def _observed(self) -> Iterator[None]:
+        """Note each kernel and each finished program, and spare the interpreter work that it repeats."""
+        import triton.language as tl
+        from triton.runtime import interpreter
+
+        rewrite, set_index = interpreter.InterpretedFunction.rewrite, interpreter.InterpreterBuilder.set_grid_idx
+        patch_language, unpatched = interpreter._patch_lang, SimpleNamespace(restore=lambda: None)
+
+        def noted(kernel: Any) -> Any:
+            if not kernel.fn.__module__.startswith("triton."):
+                self._kernels.add(kernel.fn)
+                self.runs_on, self.is_emulated = "Triton interpreter", True
+            return rewrite(kernel)
+
+        def next_program(*args: Any) -> None:
+            guard.progressed()
+            set_index(*args)
+
+        @functools.cache
+        def patch_once() -> Any:
+            # The interpreter would swap the whole language again for each call of tl.sum, which is most of its time.
+            scope = patch_language(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+            stack.callback((scope or unpatched).restore)
+            return unpatched
+
+        with (
+            contextlib.ExitStack() as stack,
+            patch.object(interpreter.InterpretedFunction, "rewrite", noted),
+            patch.object(interpreter.InterpreterBuilder, "set_grid_idx", next_program),
+            patch.object(interpreter, "_patch_lang", lambda kernel: patch_once()),
+        ):
+            yield
+
+    def declines(self, error: BaseException, case: Case) -> Failure | None:
+        message = str(error)
+        if found := _OUT_OF_BOUNDS.search(message):
+            self._went_out_of_bounds = True
+            return Failure(Why.RAISED, found[0])
+        if self._kernels and (found := _NOT_INTERPRETED.search(message)):
+            return Failure(Why.REFUSED, f"Triton's interpreter cannot run it ({found[0].strip()})")
+        if case.variant is Variant.GUARDED and "resize storage that is not resizable" in message:
+            return Failure(Why.REFUSED, "it resizes a tensor, which leaves no place for guard values")
+        return super().declines(error, case)
+
+    def adapts(self, error: BaseException) -> bool:
+        """A function may import Triton only when it is called."""
+        return (self._interprets() and not self._was_interpreting) or super().adapts(error)
