@@ -17,4 +17,13 @@ BINDINGS = {
         "cross_entropy", "input, target, weight", "ignore_index", "reduction", "label_smoothing"
     ),
     "hardshrink": _kernel("hardshrink", "input, lambd"),
+    "linear_cross_entropy:class indices": _kernel(
+        "linear_cross_entropy",
+        "input, linear_weight, target",
+        "linear_bias",
+        "weight",
+        "ignore_index",
+        "reduction",
+        "label_smoothing",
+    ),
 }

@@ -2,6 +2,7 @@
 
 from .classification import cross_entropy, cross_entropy_value_and_grad
 from .execution import ExecutionPath, Settings, configured, execution_path
+from .linear import linear_cross_entropy
 from .pointwise import (
     bce,
     bce_value_and_grad,
@@ -24,4 +25,5 @@ __all__ = [
     "execution_path",
     "hardshrink",
     "hardshrink_value_and_grad",
+    "linear_cross_entropy",
 ]

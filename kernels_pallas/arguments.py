@@ -43,3 +43,27 @@ def as_constant(name: str, option: float) -> float:
             "pass a Python number, and mark it static under jax.jit"
         )
     return float(option)
+
+
+def as_labels(target: ArrayLike) -> Array:
+    """An array of class indices."""
+    array = jnp.asarray(target)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"target has dtype {array.dtype}; pass integer class indices, not probabilities")
+    return array
+
+
+def as_class_weight(weight: ArrayLike | None, classes: int) -> Array | None:
+    """One real number for each of `classes`, or None."""
+    if weight is None:
+        return None
+    if (array := jnp.asarray(weight)).shape != (classes,):
+        raise ValueError(f"weight has shape {array.shape}; pass one per class, ({classes},)")
+    return as_factor("weight", array, (classes,))
+
+
+def as_smoothing(label_smoothing: float) -> float:
+    """A constant from 0 to 1."""
+    if not 0 <= (number := as_constant("label_smoothing", label_smoothing)) <= 1:
+        raise ValueError(f"label_smoothing is {number}; pass a number from 0 to 1")
+    return number

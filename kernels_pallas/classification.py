@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from . import derivatives
-from .arguments import Reduction, as_constant, as_factor, as_input, check_reduction
+from . import derivatives, one_pass
+from .arguments import Reduction, as_class_weight, as_factor, as_input, as_labels, as_smoothing, check_reduction
 from .execution import Implementation, settings_for
-from .softmax import IGNORED
+from .shares import from_labels
 from .softmax_loss import SoftmaxLoss
 
 
@@ -42,21 +42,10 @@ class _Call:
         """The arguments of the loss per row, and the divisor of its sum."""
         classes = self.input.shape[_class_axis(self.input)]
         logits = jnp.moveaxis(self.input, _class_axis(self.input), -1).reshape(math.prod(self.target.shape), classes)
-        # Labels are judged before they are narrowed, so that 2^32 does not pass for 0.
-        target = self.target.ravel()
-        limits = jnp.iinfo(target.dtype)
-        representable = limits.min <= self.ignore_index <= limits.max
-        ignored = target == target.dtype.type(self.ignore_index) if representable else jnp.zeros(target.shape, bool)
-        counted = (target >= 0) & (target <= min(classes - 1, limits.max)) & ~ignored
-        label = jnp.where(counted, target, 0).astype(jnp.int32)
-
-        weight = jnp.ones(1, jnp.float32) if self.weight is None else self.weight.astype(jnp.float32)
-        row_weight = jnp.where(counted, weight[0] if self.weight is None else weight[label], 0)
-        # A label out of range reads class 0, and its NaN share spoils that row alone.
-        label_share = jnp.where(counted | ignored, (1 - self.label_smoothing) * row_weight, jnp.nan)
-        args = [logits, jnp.where(ignored, IGNORED, label), label_share]
-        if self.label_smoothing:
-            args.append(self.label_smoothing / classes * weight)
+        shares, row_weight = from_labels(
+            self.target.ravel(), classes, self.weight, self.ignore_index, self.label_smoothing
+        )
+        args = [logits, *jax.tree.leaves(shares)]
         return args, jnp.sum(row_weight) if self.reduction == "mean" else jnp.float32(1)
 
     def _reduced(self, losses: Array, divisor: Array) -> Array:
@@ -88,23 +77,16 @@ def _call(
     implementation: Implementation,
 ) -> _Call:
     check_reduction(reduction)
-    input, target = as_input(input), jnp.asarray(target)
+    input, target = as_input(input), as_labels(target)
     axis = _class_axis(input)
     if input.ndim == 0 or input.shape[axis] == 0:
         raise ValueError(f"input has shape {input.shape}; pass (C,), (N, C) or (N, C, d1, ...) with C ≥ 1")
-    if not jnp.issubdtype(target.dtype, jnp.integer):
-        raise TypeError(f"target has dtype {target.dtype}; pass integer class indices, not probabilities")
     if target.shape != (expected := input.shape[:axis] + input.shape[axis + 1 :]):
         raise ValueError(
             f"target has shape {target.shape}; for an input of shape {input.shape}, "
             f"whose classes lie along axis {axis}, pass shape {expected}"
         )
-    if weight is not None:
-        if jnp.shape(weight := jnp.asarray(weight)) != (input.shape[axis],):
-            raise ValueError(f"weight has shape {jnp.shape(weight)}; pass one per class, ({input.shape[axis]},)")
-        weight = as_factor("weight", weight, (input.shape[axis],))
-    if not 0 <= (label_smoothing := as_constant("label_smoothing", label_smoothing)) <= 1:
-        raise ValueError(f"label_smoothing is {label_smoothing}; pass a number from 0 to 1")
+    weight, label_smoothing = as_class_weight(weight, input.shape[axis]), as_smoothing(label_smoothing)
     loss = SoftmaxLoss(settings_for(implementation), even=label_smoothing == 1 and weight is None)
     return _Call(input, target, weight, loss, operator.index(ignore_index), reduction, label_smoothing)
 
@@ -123,8 +105,7 @@ def cross_entropy(
 
     A logit of −inf masks its class. A label that is out of range gives NaN for its row.
     """
-    result: Array = _call(input, target, weight, ignore_index, reduction, label_smoothing, implementation).value()
-    return result
+    return one_pass.value(_call(input, target, weight, ignore_index, reduction, label_smoothing, implementation))
 
 
 def cross_entropy_value_and_grad(

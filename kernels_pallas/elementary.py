@@ -38,12 +38,27 @@ def exponential(x: Array, coarse: bool = False) -> Exponential:
     return Exponential(jnp.exp(jnp.where(deep, x + _DEEP, x)), tail)
 
 
-def expm1(x: Array) -> Array:
+def expm1(x: Array, coarse: bool = False) -> Array:
     """exp(x) − 1 for x ≤ 0, by its series near 0: Mosaic has no expm1."""
-    series = 1 + x * (1 / 10)
-    for n in range(9, 1, -1):
+    degree, reach = (4, 1 / 8) if coarse else (10, 1)
+    series = 1 + x * (1 / degree)
+    for n in range(degree - 1, 1, -1):
         series = 1 + x * (1 / n) * series
-    return jnp.where(x > -1, x * series, jnp.exp(x) - 1)
+    return jnp.where(x > -reach, x * series, jnp.exp(x) - 1)
+
+
+class SoftCap(NamedTuple):
+    value: Array
+    slope: Array
+
+
+def soft_cap(x: Array, cap: float, coarse: bool = False) -> SoftCap:
+    """cap · tanh(x / cap), and its derivative. The hardware's own tanh is good to only 11 bits."""
+    exponent = jnp.abs(x) * (-2 / cap)
+    e = jnp.exp(exponent)
+    inverse = reciprocal(1 + e, coarse)
+    size = expm1(exponent, coarse) * inverse * -cap
+    return SoftCap(jnp.where(x < 0, -size, size), 4 * e * jnp.square(inverse))
 
 
 @functools.cache

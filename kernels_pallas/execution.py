@@ -30,15 +30,15 @@ class Settings:
     path: ExecutionPath | None = None
     #: Have the interpreter look for data races. It cannot under `shard_map`.
     detect_races: bool = False
-    #: Elements, or classes of a long row, that a block handles in one step of its loop.
-    chunk: int = 1024
+    #: Elements, or classes of a long row, that a block handles in one step of its loop. None is the kernel's own.
+    chunk: int | None = None
     #: The shared memory that a block aims to fill with input. Less lets more blocks share a multiprocessor.
-    block_bytes: int = 32 * 1024
+    block_bytes: int | None = None
 
     def __post_init__(self) -> None:
-        if self.chunk <= 0 or self.chunk % 1024:
+        if self.chunk is not None and (self.chunk <= 0 or self.chunk % 1024):
             raise ValueError(f"chunk={self.chunk} cannot be dealt out in vectors; use a multiple of 1024")
-        if not 0 < self.block_bytes <= MAX_BLOCK_BYTES:
+        if self.block_bytes is not None and not 0 < self.block_bytes <= MAX_BLOCK_BYTES:
             raise ValueError(f"block_bytes={self.block_bytes} does not fit a block; use 1 to {MAX_BLOCK_BYTES}")
 
     @property

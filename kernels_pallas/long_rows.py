@@ -1,15 +1,17 @@
 """The cross-entropy kernel for long rows: one read and one write of the logits.
 
-A row is split into segments, one for each block of a cluster. A block copies its segment to shared memory
-and sweeps it there three times: for the maximum, the sums and the gradient. The blocks combine their
-partial results through a few words of global memory.
+A row is split into segments, one for each block of a cluster. A block copies its segment to shared memory,
+writes −inf over the pivot's logit there, and sweeps it three times: for the maximum, the sums and the gradient.
+No sweep compares or selects. Before the last, the blocks exchange their summaries through a few words of global
+memory. The pivot's gradient is one scalar store at the end.
 
-A bulk copy must start on a 16-byte boundary, and a row of 50,257 logits does not. So a segment has three
-parts, of which the head and the tail are held in registers and overlap the aligned middle:
+A bulk copy must start on a 16-byte boundary, and a row of 50,257 logits does not. Such a segment also has a narrow
+head and tail, which are held in registers. They overlap the aligned middle, as its own ragged last chunk does:
 
-    |-- head --|
-       |------------- middle, in chunks -------------|
-                                              |---- tail ----|
+    |head|
+      |-- chunk --|-- chunk --|-- chunk --|
+                                    |-- ragged --|
+                                              |tail|
 """
 
 import dataclasses
@@ -23,15 +25,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from . import mosaic, softmax
-from .derivatives import Evaluation
+from . import mosaic
 from .execution import MAX_BLOCK_BYTES, Settings
 from .mosaic import Ref
-from .softmax import Fold, Problem, Terms, Window
-from .tiles import needs_wide_offsets, round_up
+from .rows import IGNORED, Fold, Gradient, Rows, Terms, Window
+from .softmax import CrossEntropy, Problem, Solution
+from .tiles import needs_wide_offsets
 
-# One barrier for each fold, and one word for each term: the maximum, then up to five sums.
-_FOLDS, _WORDS = 2, 6
+# The fastest block sizes that were timed on an H100, with a prototype of this kernel.
+_CHUNK, _BLOCK_BYTES = 1024, 64 * 1024
+#: The width of a head or a tail: one entry for each thread.
+EDGE = mosaic.THREADS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,20 +48,31 @@ class Geometry:
     #: The logits are viewed in this shape, whose rows do start on a boundary.
     view: tuple[int, ...]
     cluster: int
-    #: The length of every segment but the last, which takes what is left.
-    segment: int
-    middle: int
-    tail: int
+    chunk: int
 
     @property
-    def aligned(self) -> bool:
-        return self.classes % self.vector == 0
+    def segment(self) -> int:
+        """The length of every segment but the last, which takes what is left."""
+        return self.classes // self.cluster // self.vector * self.vector
+
+    @property
+    def has_head(self) -> bool:
+        return self.classes % self.vector != 0
+
+    @property
+    def middle(self) -> int:
+        return self.segment - self.vector if self.has_head else self.segment
+
+    @property
+    def has_tail(self) -> bool:
+        return self.cluster * self.middle < self.classes
 
 
 def geometry(logits: Array, settings: Settings) -> Geometry | None:
-    """None where this kernel cannot take the shape."""
+    """How to cut up these logits, or None where this kernel cannot take their shape."""
     rows, classes = logits.shape
-    itemsize, shortest = logits.dtype.itemsize, 2 * settings.chunk
+    chunk, block_bytes = settings.chunk or _CHUNK, settings.block_bytes or _BLOCK_BYTES
+    itemsize, shortest = logits.dtype.itemsize, 2 * chunk
     vector = mosaic.VECTOR_BYTES // itemsize
     group = vector // math.gcd(vector, classes)
     view = (rows * classes,) if rows % group else (rows // group, group * classes)
@@ -67,26 +82,20 @@ def geometry(logits: Array, settings: Settings) -> Geometry | None:
     cluster = 1
     while (
         cluster < mosaic.largest_cluster(settings)
-        and classes * itemsize > cluster * settings.block_bytes
+        and classes * itemsize > cluster * block_bytes
         and classes >= 2 * cluster * shortest
     ):
         cluster *= 2
-    segment = classes // cluster // vector * vector
-    longest = classes - (cluster - 1) * segment
-    aligned = group == 1
-    middle = (segment if aligned else segment - vector) // settings.chunk * settings.chunk
-    tail = round_up(longest - middle, mosaic.THREADS * (vector if aligned else 1))
-    if middle * itemsize > MAX_BLOCK_BYTES and not settings.interpreted:
-        return None
-    return Geometry(classes, vector, view, cluster, segment, middle, tail)
+    shape = Geometry(classes, vector, view, cluster, chunk)
+    return shape if shape.middle * itemsize <= MAX_BLOCK_BYTES or settings.interpreted else None
 
 
-class _Edge(NamedTuple):
-    """A head or a tail, and which of its entries lie outside the middle."""
+class _Overlap(NamedTuple):
+    """A window that overlaps another, and which of its entries no other window counts."""
 
     offset: Array
     window: Window
-    outside: Array
+    own: Array
 
 
 class _Refs(NamedTuple):
@@ -98,15 +107,14 @@ class _Refs(NamedTuple):
     exchanged: Ref | None = None
 
 
-class _Segment(softmax.Rows):
+class _Segment(Rows):
     """One block's part of one row. Offsets count along the last axis of the view."""
 
-    def __init__(self, refs: _Refs, shape: Geometry, settings: Settings) -> None:
+    def __init__(self, refs: _Refs, pivot: Array, shape: Geometry, settings: Settings) -> None:
         self._refs, self._shape, self._settings = refs, shape, settings
-        self.classes, self.coarse = shape.classes, mosaic.is_coarse(refs.logits)
+        self.pivot, self.coarse = pivot, mosaic.is_coarse(refs.logits)
         self.row = mosaic.block_index()
         self.rank = mosaic.cluster_rank() if shape.cluster > 1 else jnp.int32(0)
-        self._folds = self._words = 0
 
         group = shape.view[-1] // shape.classes
         self._leading = (lax.div(self.row, group),) if len(shape.view) == 2 else ()
@@ -114,119 +122,152 @@ class _Segment(softmax.Rows):
         begin = self._origin + self.rank * shape.segment
         end = jnp.where(self.rank == shape.cluster - 1, self._origin + shape.classes, begin + shape.segment)
         self._start = (begin + (shape.vector - 1)) & -shape.vector
+        self._pivot_offset = self._origin + pivot
+        self._holds_pivot = (self._pivot_offset >= begin) & (self._pivot_offset < end)
         uniform = refs.smoothing is not None and refs.smoothing.shape == (1,)
-        self.uniform_share = refs.smoothing[0] if refs.smoothing is not None and uniform else None
+        self._uniform_share = refs.smoothing[0] if refs.smoothing is not None and uniform else None
 
+        # All that comes straight from global memory is read now, before any block can overwrite it with a gradient.
         with mosaic.staging([refs.logits.at[self._span(self._start, shape.middle)]], refs.staging) as (self._middle,):
-            # The edges are read before any gradient can overwrite them.
-            self._edges = []
+            nearest = jnp.minimum(jnp.maximum(pivot, 0), shape.classes - 1)
+            logit = refs.logits[(*self._leading, self._origin + nearest)].astype(jnp.float32)
+            self.picked = jnp.where(nearest == pivot, logit, -jnp.inf)
             first = self._start - self._origin
-            if not shape.aligned:
-                head = self._edge(begin, mosaic.THREADS)
-                self._edges.append(_Edge(begin, head, head.classes < first))
-            if shape.tail:
-                tail = self._edge(end - shape.tail, shape.tail)
-                self._edges.append(_Edge(end - shape.tail, tail, tail.classes >= first + shape.middle))
+            self._edges = []
+            if shape.has_head:
+                self._edges.append(self._edge(begin, lambda classes: classes < first))
+            if shape.has_tail:
+                self._edges.append(self._edge(end - EDGE, lambda classes: classes >= first + shape.middle))
+        at = self._pivot_offset - self._start
+
+        @pl.when((at >= 0) & (at < shape.middle))
+        def _() -> None:
+            self._middle[at] = jnp.array(-jnp.inf, refs.logits.dtype)
+
+        mosaic.synchronize_block(settings)
 
     def _span(self, offset: Array, width: int) -> tuple[Any, ...]:
         return (*self._leading, pl.ds(offset, width))
 
-    def _window(self, logits: Array, offset: Array, vector: int) -> Window:
-        (width,) = logits.shape
-        pin = functools.partial(mosaic.laid_out, layout=mosaic.vector_layout(width, vector), settings=self._settings)
+    def _pinned(self, values: Array) -> Array:
+        vector = 1 if values.size == EDGE else self._shape.vector
+        return mosaic.laid_out(values, mosaic.vector_layout(values.size, vector), self._settings)
+
+    def _window(self, logits: Array, offset: Array) -> Window:
         first = offset - self._origin
-        smoothing = self.uniform_share
+        smoothing = self._uniform_share
         if self._refs.smoothing is not None and smoothing is None:
-            smoothing = pin(self._refs.smoothing[pl.ds(first, width)])
-        return Window(pin(logits), first + pin(lax.iota(jnp.int32, width)), smoothing)
+            smoothing = self._pinned(self._refs.smoothing[pl.ds(first, logits.size)])
+        return Window(self._pinned(logits), first + self._pinned(lax.iota(jnp.int32, logits.size)), smoothing)
 
-    def _edge(self, offset: Array, width: int) -> Window:
-        vector = self._shape.vector if self._shape.aligned else 1
-        return self._window(self._refs.logits[self._span(offset, width)], offset, vector)
+    def _edge(self, offset: Array, is_own: Callable[[Array], Array]) -> _Overlap:
+        window = self._window(self._refs.logits[self._span(offset, EDGE)], offset)
+        return _Overlap(offset, self._hiding_pivot(window), is_own(window.classes))
 
-    def _chunk(self, step: Array | int) -> Window:
-        at = step * self._settings.chunk
-        return self._window(self._middle[pl.ds(at, self._settings.chunk)], self._start + at, self._shape.vector)
+    def _chunk(self, at: Array | int) -> Window:
+        return self._window(self._middle[pl.ds(at, self._shape.chunk)], self._start + at)
+
+    def _ragged(self) -> list[_Overlap]:
+        """The middle's last chunk, moved back to fit, unless whole chunks fill the middle."""
+        middle, chunk = self._shape.middle, self._shape.chunk
+        if middle % chunk == 0:
+            return []
+        own = self._pinned(lax.iota(jnp.int32, chunk)) >= chunk - middle % chunk
+        return [_Overlap(self._start + (middle - chunk), self._chunk(middle - chunk), own)]
 
     def spread(self, per_row: Array) -> Array:
         return per_row
 
-    def pick(self, label: Array) -> Array:
-        logit: Array = self._refs.logits[(*self._leading, self._origin + jnp.maximum(label, 0))]
-        return logit.astype(jnp.float32)
-
     def fold(self, how: Fold, terms: Terms) -> list[Array]:
-        steps = self._shape.middle // self._settings.chunk
-        parts = [
-            how.accumulate(steps, lambda step: terms(self._chunk(step)), self.coarse),
-            *(how.masked(edge.outside, terms(edge.window)) for edge in self._edges),
-        ]
-        own = functools.reduce(
-            how.pairs, ([how.over_classes(term, self._settings.interpreted) for term in part] for part in parts)
-        )
-        return own if self._refs.exchanged is None else self._across_cluster(how, own, self._refs.exchanged)
+        def own_terms(overlaps: Sequence[_Overlap]) -> list[list[Array]]:
+            return [how.masked(overlap.own, terms(overlap.window)) for overlap in overlaps]
 
-    def _across_cluster(self, how: Fold, own: Sequence[Array], barriers: Ref) -> list[Array]:
-        words = range(self._words, self._words + len(own))
-        for word, partial in zip(words, own, strict=True):
-            self._refs.exchange[self.row, word, self.rank] = partial
-        mosaic.synchronize_cluster(barriers.at[self._folds], self._settings)
-        self._folds, self._words = self._folds + 1, words.stop
-        # Every block folds in the order of the ranks, so all get the same bits on every run.
-        ranks = range(self._shape.cluster)
-        return [functools.reduce(how.pair, (self._refs.exchange[self.row, word, k] for k in ranks)) for word in words]
+        def folded(windows: Sequence[list[Array]]) -> list[Array]:
+            return [how.over_classes(term, self._settings.interpreted) for term in functools.reduce(how.pairs, windows)]
 
-    def write(self, gradient: Callable[[Window], Array]) -> None:
-        output, chunk = self._refs.gradient, self._settings.chunk
+        chunk = self._shape.chunk
+        whole = how.accumulate(self._shape.middle // chunk, lambda step: terms(self._chunk(step * chunk)), self.coarse)
+        middle = folded([whole, *own_terms(self._ragged())])
+        return how.pairs(middle, folded(own_terms(self._edges))) if self._edges else middle
+
+    def exchange(self, own: Sequence[Array]) -> list[Sequence[Array]]:
+        if self._refs.exchanged is None:
+            return [own]
+        words = self._refs.exchange
+        for word, value in enumerate(own):
+            words[self.row, word, self.rank] = value
+        mosaic.synchronize_cluster(self._refs.exchanged, self._settings)
+        return [[words[self.row, word, rank] for word in range(len(own))] for rank in range(self._shape.cluster)]
+
+    def write(self, gradient: Gradient) -> None:
+        output, chunk = self._refs.gradient, self._shape.chunk
         assert output is not None
 
-        def store(offset: Array, window: Window) -> None:
-            output[self._span(offset, window.logits.size)] = gradient(window).astype(output.dtype)
+        def store_chunks(slopes_at: Callable[[Array], Array]) -> None:
+            @pl.loop(0, self._shape.middle // chunk)
+            def _(step: Array) -> None:
+                slopes = self._pinned(slopes_at(step * chunk).astype(output.dtype))
+                output[self._span(self._start + step * chunk, chunk)] = slopes
 
-        pl.loop(0, self._shape.middle // chunk)(lambda step: store(self._start + step * chunk, self._chunk(step)))
-        for edge in self._edges:
-            store(edge.offset, edge.window)
+        # An ignored row may hold NaN, so it has a loop of its own, and the other needs no select.
+        lax.cond(
+            self.pivot == IGNORED,
+            lambda: store_chunks(lambda _: jnp.zeros(chunk, output.dtype)),
+            lambda: store_chunks(lambda at: gradient.of_window(self._chunk(at))),
+        )
+        # Each later store covers entries that other threads have written, so a barrier comes before it.
+        for offset, window, _ in (*self._ragged(), *self._edges):
+            slopes = self._pinned(self._finished(gradient, window))
+            mosaic.synchronize_block(self._settings)
+            output[self._span(offset, slopes.size)] = slopes
+        mosaic.synchronize_block(self._settings)
+
+        @pl.when(self._holds_pivot)
+        def store_pivot() -> None:
+            output[(*self._leading, self._pivot_offset)] = gradient.of_pivot.astype(output.dtype)
 
 
-def run(
-    algorithm: softmax.Algorithm, problem: Problem, shape: Geometry, overwrite: bool, settings: Settings
-) -> Evaluation:
-    logits = problem.logits
+def run(algorithm: CrossEntropy, problem: Problem, shape: Geometry, overwrite: bool, settings: Settings) -> Solution:
+    """Solves `problem` in one launch. With `overwrite`, the gradient takes the logits' buffer."""
+    logits, count = problem.logits, algorithm.result_count(problem)
     rows = len(logits)
+    per_row, tree = jax.tree.flatten((problem.targets, problem.cotangent))
+    gradients = [] if problem.cotangent is None else [jax.ShapeDtypeStruct(shape.view, logits.dtype)]
+    # Every block reads the pivot's logit for itself, and exchanges the rest of its summary.
+    words = algorithm.summary_size(problem.smoothing is not None) - 1
 
     def body(inputs: Sequence[Ref], outputs: Sequence[Ref], *scratch: Ref) -> None:
-        *gradient, losses, exchange = outputs
+        loaded = [ref[mosaic.block_index()] for ref in inputs[1 : 1 + len(per_row)]]
+        targets, cotangent = jax.tree.unflatten(tree, loaded)
         smoothing = None if problem.smoothing is None else inputs[-1]
-        per_row = [ref[mosaic.block_index()] for ref in inputs[1 : 1 + len(problem.per_row)]]
-        segment = _Segment(
-            _Refs(inputs[0], smoothing, gradient[0] if gradient else None, exchange, *scratch),
-            shape,
-            settings,
-        )
-        loss = algorithm(segment, *per_row)
+        refs = _Refs(inputs[0], smoothing, outputs[0] if gradients else None, outputs[-1 - count], *scratch)
+        segment = _Segment(refs, targets.pivot, shape, settings)
+        results = algorithm.solve(segment, targets, cotangent)
 
         @pl.when(segment.rank == 0)
         def _() -> None:
-            losses[segment.row] = loss
+            for output, result in zip(outputs[-count:], results, strict=True):
+                output[segment.row] = result
 
     # The caller's own x64 setting must not widen the kernel's constants.
     with jax.enable_x64(False):
-        *gradient, losses, _ = mosaic.launch(
+        outputs = mosaic.launch(
             body,
-            [logits.reshape(shape.view), *problem.per_row, *problem.per_class],
+            [logits.reshape(shape.view), *per_row, *jax.tree.leaves(problem.smoothing)],
             [
-                *([] if problem.cotangent is None else [jax.ShapeDtypeStruct(shape.view, logits.dtype)]),
-                jax.ShapeDtypeStruct((rows,), jnp.float32),
-                jax.ShapeDtypeStruct((rows, _WORDS, shape.cluster), jnp.float32),
+                *gradients,
+                jax.ShapeDtypeStruct((rows, words, shape.cluster), jnp.float32),
+                *[jax.ShapeDtypeStruct((rows,), jnp.float32)] * count,
             ],
             name="cross_entropy_long_rows",
             blocks=rows,
             cluster=shape.cluster,
             scratch=[
                 mosaic.staging_area(shape.middle, [logits.dtype], settings),
-                *([mosaic.cluster_barriers(_FOLDS)] if shape.cluster > 1 else []),
+                *([mosaic.cluster_barrier()] if shape.cluster > 1 else []),
             ],
             settings=settings,
             overwrite=overwrite,
+            ordered_stores=False,
         )
-    return Evaluation(losses, gradient[0].reshape(logits.shape) if gradient else None)
+    return Solution(outputs[-count:], outputs[0].reshape(logits.shape) if gradients else None)

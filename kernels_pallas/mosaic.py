@@ -9,6 +9,7 @@ import jax
 from jax import Array, lax
 from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams  # public only from jax 0.11
 from jax._src.state.discharge import discharge_state
+from jax.experimental.mosaic.gpu import warpgroup_barrier
 from jax.experimental.mosaic.gpu.fragmented_array import TiledLayout, Tiling
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import jaxpr_as_fun
@@ -51,9 +52,8 @@ def launch(
 ) -> list[Array]:
     """Runs `body(input_refs, output_refs, *scratch_refs)` in `blocks` clusters of `cluster` blocks.
 
-    With `overwrite`, the first output takes the buffer of
-    the first input. A body in which no two threads touch the same writable entry can do without
-    `ordered_stores`, which puts a barrier on each side of every store.
+    With `overwrite`, the first output takes the buffer of the first input. `ordered_stores` puts a barrier on each
+    side of every store. Without it, a body in which two threads touch one entry must call `synchronize_block`.
     """
     fresh = tuple(outputs[1:] if overwrite else outputs)
     detect_races = settings.detect_races and not _shares_interpreter(settings)
@@ -82,8 +82,6 @@ def launch(
     # JAX wraps the call in a batching rule that cannot take a mutable buffer. The losses have their own.
     if isinstance(call, jax.custom_batching.custom_vmap):
         call = call.fun
-    if not overwrite:
-        return list(call(*inputs))
 
     def in_place(first: Array, *others: Array) -> list[Array]:
         buffer = jax.new_ref(first, memory_space=plgpu.GMEM)
@@ -91,7 +89,11 @@ def launch(
         return [jax.freeze(buffer), *results]
 
     # Turns the buffer into an input-output alias now: JAX cannot do that later, from outside a custom_jvp.
-    return list(jaxpr_as_fun(discharge_state(jax.make_jaxpr(in_place)(*inputs)))(*inputs))
+    run = jaxpr_as_fun(discharge_state(jax.make_jaxpr(in_place)(*inputs))) if overwrite else call
+    # XLA would fuse the kernel with slices of its inputs and updates of its outputs. Where an update is cut from
+    # another output, that fusion depends on itself, and compilation fails.
+    results: list[Array] = lax.optimization_barrier(list(run(*lax.optimization_barrier(list(inputs)))))
+    return results
 
 
 def block_index() -> Array:
@@ -139,8 +141,19 @@ def staging(sources: Sequence[Ref], area: Any) -> Iterator[Sequence[Ref]]:
         plgpu.barrier_wait(barrier)
 
 
-def cluster_barriers(count: int) -> Any:
-    return plgpu.ClusterBarrier(collective_axes=(_RANK_AXIS,), num_barriers=count)
+def synchronize_block(settings: Settings) -> None:
+    """Waits for every thread of the block, and makes their writes visible. An interpreted block has one thread."""
+
+    def barrier(_context: object) -> None:
+        warpgroup_barrier()
+
+    if not settings.interpreted:
+        plgpu.inline_mgpu()(barrier)()
+
+
+def cluster_barrier() -> Any:
+    """The scratch that `synchronize_cluster` needs."""
+    return plgpu.ClusterBarrier(collective_axes=(_RANK_AXIS,))
 
 
 def synchronize_cluster(barrier: Ref, settings: Settings) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from . import derivatives
+from . import derivatives, one_pass
 from .arguments import Reduction, as_constant, as_factor, as_input, check_reduction
 from .execution import Implementation, settings_for
 from .formulas import Bce, BceWithLogits, Formula, Hardshrink
@@ -89,8 +89,7 @@ def bce_with_logits(
 ) -> Array:
     """−weight · [pos_weight · target · log σ(input) + (1 − target) · log σ(−input)]"""
     call = _binary_call(BceWithLogits(), input, target, weight, reduction, implementation, pos_weight=pos_weight)
-    result: Array = call.value()
-    return result
+    return one_pass.value(call)
 
 
 def bce_with_logits_value_and_grad(
@@ -119,8 +118,7 @@ def bce(
     implementation: Implementation = "auto",
 ) -> Array:
     """−weight · [target · log(input) + (1 − target) · log(1 − input)], with each log clamped at −100."""
-    result: Array = _binary_call(Bce(), input, target, weight, reduction, implementation).value()
-    return result
+    return one_pass.value(_binary_call(Bce(), input, target, weight, reduction, implementation))
 
 
 def bce_value_and_grad(

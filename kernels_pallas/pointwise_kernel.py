@@ -16,6 +16,9 @@ from .formulas import Formula
 from .mosaic import Ref
 from .tiles import Tile, map_tiles, needs_wide_offsets, round_up
 
+# The fastest block sizes that were timed on an H100.
+_CHUNK, _BLOCK_BYTES = 2048, 16 * 1024
+
 
 def _period(operand: Array, shape: tuple[int, ...]) -> Array:
     """The flat run of values whose repetition is `operand` broadcast to `shape`."""
@@ -39,9 +42,9 @@ def run(
     runs = [_period(operand, input.shape) for operand in (*args, *([] if cotangent is None else [cotangent]))]
     streamed = [run for run in runs if run.size == input.size]
 
-    chunk = settings.chunk
+    chunk, block_bytes = settings.chunk or _CHUNK, settings.block_bytes or _BLOCK_BYTES
     chunk_bytes = chunk * sum(run.dtype.itemsize for run in streamed)
-    tile = min(max(1, settings.block_bytes // chunk_bytes) * chunk, round_up(input.size, chunk))
+    tile = min(max(1, block_bytes // chunk_bytes) * chunk, round_up(input.size, chunk))
     layout = mosaic.vector_layout(chunk, mosaic.VECTOR_BYTES // input.dtype.itemsize)
     coarse = mosaic.is_coarse(input)
     # A broadcast operand is read through a window on one period and a bit, and is never expanded.

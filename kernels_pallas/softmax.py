@@ -5,196 +5,216 @@ and A the sum of the shares,
 
     loss = −Σ a_j log p_j,    ∂loss/∂x_j = A p_j − a_j.
 
-The usual Σ exp(x_j − max) rounds to 1 when one class dominates, and the loss and that class's gradient are
-lost with it. Here the maximum's own term, which is exactly 1, is left out of the sum.
+Both cancel when one class has nearly all of the probability and nearly all of the shares. Only the class with
+the largest share can do that, and it is known before any logit is read. That class is the row's *pivot*. Its
+term is left out of every sum and put back in scalar arithmetic, so the loops over the classes need no special case.
 """
 
-import abc
-import enum
-from collections.abc import Callable, Sequence
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
-from .elementary import expm1, exponential, log1p_ratio, reciprocal, weighted
-
-#: The label of a row that is ignored.
-IGNORED = -1
+from .elementary import expm1, exponential, log1p_ratio, soft_cap, weighted
+from .rows import IGNORED, Fold, Gradient, Rows, Window
+from .shares import Targets
 
 # The sum is kept this much too large, so that terms too small to be normal numbers still count.
-_LIFT = 2.0**40
-_RUN = 8
-
-TermsAt = Callable[[Array | int], Sequence[Array]]
+_LIFT_BITS = 40
+_LIFT = 2.0**_LIFT_BITS
+_LOG2_E = math.log2(math.e)
+_LOWEST = float(np.finfo(np.float32).min)
 
 
 class Problem(NamedTuple):
-    """Logits of shape (rows, classes). `smoothing` has one entry per class, or one for all."""
+    """Logits of shape (rows, classes). With a cotangent for each row, the gradient is wanted too."""
 
     logits: Array
-    label: Array
-    label_share: Array
+    targets: Targets
+    #: One share per class, or one for all.
     smoothing: Array | None
     cotangent: Array | None
 
-    @property
-    def per_row(self) -> list[Array]:
-        return [self.label, self.label_share, *([] if self.cotangent is None else [self.cotangent])]
 
-    @property
-    def per_class(self) -> list[Array]:
-        return [] if self.smoothing is None else [self.smoothing]
+class Solution(NamedTuple):
+    """What `CrossEntropy.solve` returns for each row, and the gradient if there was a cotangent."""
 
-
-class Window(NamedTuple):
-    """Some classes of the rows. `smoothing` is their shares, or one share for all, or None."""
-
-    logits: Array
-    classes: Array
-    smoothing: Array | None
+    per_row: Sequence[Array]
+    gradient: Array | None
 
 
-class Fold(enum.Enum):
-    SUM = enum.auto()
-    MAX = enum.auto()
+class Summary(NamedTuple):
+    """All that the loss and the gradient need to know of a row, or of a part of one.
 
-    @property
-    def identity(self) -> float:
-        return 0.0 if self is Fold.SUM else -float("inf")
-
-    def pair(self, left: Array, right: Array) -> Array:
-        return left + right if self is Fold.SUM else jnp.maximum(left, right)
-
-    def over_classes(self, terms: Array, interpreted: bool = False) -> Array:
-        terms = terms.astype(jnp.float32)
-        # A GPU folds across threads as a tree. Left to itself, the interpreter would add in a line, and drift.
-        while interpreted and terms.shape[-1] % 2 == 0:
-            terms = self.pair(*jnp.split(terms, 2, axis=-1))
-        return (jnp.sum if self is Fold.SUM else jnp.max)(terms, axis=-1)
-
-    def pairs(self, lefts: Sequence[Array], rights: Sequence[Array]) -> list[Array]:
-        return [self.pair(left, right) for left, right in zip(lefts, rights, strict=True)]
-
-    def masked(self, keep: Array, terms: Sequence[Array]) -> list[Array]:
-        return [jnp.where(keep, term, self.identity) for term in terms]
-
-    def accumulate(self, steps: int, terms_at: TermsAt, coarse: bool) -> list[Array]:
-        """Folds the terms of all steps entry by entry, which needs no exchange between threads."""
-        if self is Fold.SUM and not coarse and steps > _RUN:
-            # Near-equal terms all round the same way, so a long running sum drifts. Runs are summed first.
-            def run(start: Array | int, length: int) -> list[Array]:
-                return self.accumulate(length, lambda step: terms_at(start + step), coarse)
-
-            runs, left_over = divmod(steps, _RUN)
-            total = self.accumulate(runs, lambda index: run(index * _RUN, _RUN), coarse)
-            return self.pairs(total, run(runs * _RUN, left_over)) if left_over else total
-        folded = list(terms_at(0))
-        if steps > 1:
-            folded = lax.fori_loop(1, steps, lambda step, sofar: self.pairs(sofar, terms_at(step)), folded)
-        return folded
-
-
-Terms = Callable[[Window], Sequence[Array]]
-
-
-class Rows(abc.ABC):
-    """Where the logits are held, and how they are swept."""
-
-    classes: int
-    #: Whether the logits, and so the results, have only 16 bits.
-    coarse: bool
-    #: The smoothing's share of each class, where that is the same for all.
-    uniform_share: Array | None
-
-    @abc.abstractmethod
-    def fold(self, how: Fold, terms: Terms) -> list[Array]:
-        """Folds each of the terms over all classes, into one float32 per row."""
-
-    @abc.abstractmethod
-    def write(self, gradient: Callable[[Window], Array]) -> None:
-        """Stores the gradient of every class."""
-
-    @abc.abstractmethod
-    def spread(self, per_row: Array) -> Array:
-        """Makes one value per row broadcast against a window."""
-
-    def pick(self, label: Array) -> Array:
-        """Each row's logit for its label, in float32."""
-        wanted = self.spread(label)
-        return self.fold(Fold.MAX, lambda w: [jnp.where(w.classes == wanted, w.logits, -jnp.inf)])[0]
-
-
-#: `cross_entropy`, with its static option bound. A kernel calls it with its rows and `Problem.per_row`.
-Algorithm = Callable[..., Array]
-
-
-def cross_entropy(rows: Rows, label: Array, label_share: Array, cotangent: Array | None = None, *, even: bool) -> Array:
-    """Each row's loss. With a cotangent, also writes the gradient.
-
-    `even` says that all classes have the same share, the label included. Then equal logits are the minimum,
-    and a small gradient near it needs a form of its own.
+    The sums leave out the pivot. In them, g is a logit less `maximum`, after any soft cap.
     """
-    uniform_share, coarse = rows.uniform_share, rows.coarse
-    picked = rows.pick(label)
-    (maximum,) = rows.fold(Fold.MAX, lambda window: [window.logits])
 
-    def gaps(window: Window) -> Array:
-        return window.logits.astype(jnp.float32) - rows.spread(maximum)
+    #: The pivot's logit, before any soft cap.
+    picked: Array
+    maximum: Array
+    #: Σ exp(g), times `_LIFT`.
+    lifted: Array
+    #: With smoothing, Σ a and −Σ a g / 2. That is halved because the gap between two finite logits can overflow.
+    shares: Array | None = None
+    half_gaps: Array | None = None
+    #: With even shares, Σ a (exp(g) − 1).
+    deficit: Array | None = None
 
-    def terms(window: Window) -> list[Array]:
-        gap = gaps(window)
-        top = gap == 0
-        sums = [jnp.where(top, 0, exponential(gap, coarse).times(_LIFT)), top.astype(jnp.float32)]
-        if window.smoothing is not None:
-            # Halved, because the gap between two finite logits can overflow.
-            half_gap = rows.spread(0.5 * maximum) - 0.5 * window.logits.astype(jnp.float32)
-            sums.append(weighted(window.smoothing, half_gap))
-            if uniform_share is None:
-                sums += [jnp.where(top, window.smoothing, 0), jnp.where(top, 0, window.smoothing)]
-            elif even:
-                sums.append(expm1(gap))
+    def sums_about(self, maximum: Array) -> list[Array]:
+        """The sums, as if they had been taken about a larger maximum. Those of a row's parts can then be added."""
+        drop = self.maximum - maximum
+        factor = exponential(drop)
+        sums = [factor.times(self.lifted)]
+        if self.shares is not None and self.half_gaps is not None:
+            sums += [self.shares, self.half_gaps + self.shares * (0.5 * maximum - 0.5 * self.maximum)]
+            if self.deficit is not None:
+                sums.append(factor.times(self.deficit) + self.shares * expm1(drop))
         return sums
 
-    lifted, ties, *smoothed = rows.fold(Fold.SUM, terms)
-    rest = lifted * (1 / _LIFT) + (ties - 1)
+    @property
+    def rest(self) -> Array:
+        """Σ exp(g)"""
+        return self.lifted * (1 / _LIFT)
 
-    def times_rest(factor: Array) -> Array:
-        return jnp.where(rest < 1 / _LIFT, (factor * lifted) * (1 / _LIFT), factor * rest)
+    def times_rest(self, factor: Array) -> Array:
+        """factor · Σ exp(g), even where the sum alone would be flushed to zero."""
+        return jnp.where(self.lifted < 1, (factor * self.lifted) * (1 / _LIFT), factor * self.rest)
 
-    # The shares of the classes at the maximum and of those below it are never added and subtracted again.
-    label_on_top = picked - maximum == 0
-    top_share, lower_share = jnp.where(label_on_top, label_share, 0), jnp.where(label_on_top, 0, label_share)
-    half_gaps = weighted(label_share, 0.5 * maximum - 0.5 * picked)
-    if smoothed:
-        half_gaps += smoothed[0]
-        top_share += smoothed[1] if uniform_share is None else uniform_share * ties
-        lower_share += smoothed[2] if uniform_share is None else uniform_share * (rows.classes - ties)
-    total_share = top_share + lower_share
 
-    if cotangent is not None:
-        inverse = reciprocal(1 + rest)
-        scale = cotangent * total_share * inverse
-        top_gradient = (cotangent * lower_share - times_rest(cotangent * top_share)) * inverse
-        # Tied maxima have p ≤ 1/2 and need no special form. No gap is positive, so 1 matches none.
-        top_gap = jnp.where(ties == 1, jnp.float32(0), jnp.float32(1))
+def _merged(picked: Array, parts: Sequence[Summary]) -> Summary:
+    if len(parts) == 1:
+        return parts[0]
+    maximum = functools.reduce(jnp.maximum, (part.maximum for part in parts))
+    return Summary(picked, maximum, *functools.reduce(Fold.SUM.pairs, (part.sums_about(maximum) for part in parts)))
 
-        def gradient(window: Window) -> Array:
-            gap = gaps(window)
-            result = exponential(gap, coarse).times(rows.spread(scale))
-            result -= jnp.where(window.classes == rows.spread(label), rows.spread(cotangent * label_share), 0)
+
+def _shares_in(window: Window, rows: Rows, targets: Targets) -> Array:
+    """The share of each class in a window of smoothed rows. It need not be right for the pivot."""
+    assert window.smoothing is not None
+    if targets.label is None or targets.label_share is None:
+        return window.smoothing
+    is_label = window.classes == rows.spread(targets.label)
+    return window.smoothing + jnp.where(is_label, rows.spread(targets.label_share), 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class CrossEntropy:
+    """The algorithm, with the options that are compiled into it."""
+
+    #: Whether all classes have the same share, the label included. Then equal logits are the minimum, and a small
+    #: gradient near it needs a form of its own.
+    even: bool = False
+    #: Each logit x stands for softcap · tanh(x / softcap).
+    softcap: float | None = None
+    #: Whether `solve` returns the fields of each row's `Summary`, and not its loss.
+    returns_summary: bool = False
+
+    def summary_size(self, smoothed: bool) -> int:
+        """How many fields of a `Summary` are not None."""
+        if not smoothed:
+            return 3
+        return 6 if self.even else 5
+
+    def result_count(self, problem: Problem) -> int:
+        """How many arrays `solve` returns."""
+        return self.summary_size(problem.smoothing is not None) if self.returns_summary else 1
+
+    def solve(self, rows: Rows, targets: Targets, cotangent: Array | None) -> list[Array]:
+        """Each row's loss or summary. With a cotangent, also writes the gradient."""
+        summary = self._summarize(rows, targets)
+        if cotangent is not None:
+            rows.write(self.gradient(rows, summary, targets, cotangent))
+        if self.returns_summary:
+            return [field for field in summary if field is not None]
+        return [self.losses(summary, targets)]
+
+    def _capped(self, logits: Array) -> Array:
+        return logits if self.softcap is None else soft_cap(logits, self.softcap).value
+
+    def _summarize(self, rows: Rows, targets: Targets) -> Summary:
+        """Each part sums about its own maximum, so that the parts exchange only once."""
+        (largest,) = rows.fold(Fold.MAX, lambda window: [window.logits])
+        # Kept finite, so that a part whose classes are all masked sums to 0 and not to NaN.
+        maximum = self._capped(jnp.maximum(jnp.maximum(largest, rows.picked), _LOWEST))
+
+        def terms(window: Window) -> list[Array]:
+            logits = window.logits.astype(jnp.float32)
+            if self.softcap is not None:
+                # The cap would make the pivot's −inf finite.
+                logits = jnp.where(rows.is_pivot(window), -jnp.inf, soft_cap(logits, self.softcap, rows.coarse).value)
+            gap = logits - rows.spread(maximum)
+            sums = [jnp.exp2(gap * _LOG2_E + _LIFT_BITS) if rows.coarse else exponential(gap).times(_LIFT)]
             if window.smoothing is not None:
-                result -= rows.spread(cotangent) * window.smoothing
-            result = jnp.where(gap == rows.spread(top_gap), rows.spread(top_gradient), result)
-            if even:
-                # p − 1/C is (e − mean e) / Σ e, and the ones in e and its mean cancel on paper.
-                mean = jnp.broadcast_to(rows.spread(smoothed[1] * (1 / rows.classes)), gap.shape)
-                result = jnp.where(mean > -0.5, rows.spread(scale) * (expm1(gap) - mean), result)
-            return jnp.where(jnp.broadcast_to(rows.spread(label), gap.shape) == IGNORED, 0, result)
+                shares = jnp.where(rows.is_pivot(window), 0, _shares_in(window, rows, targets))
+                sums += [shares, weighted(shares, rows.spread(0.5 * maximum) - 0.5 * logits)]
+                if self.even:
+                    sums.append(shares * expm1(gap))
+            return sums
 
-        rows.write(gradient)
+        parts = rows.exchange([maximum, *rows.fold(Fold.SUM, terms)])
+        return _merged(rows.picked, [Summary(rows.picked, *part) for part in parts])
 
-    log_sum = jnp.where(
-        rest < 1, times_rest(total_share) * log1p_ratio(jnp.minimum(rest, 1)), total_share * jnp.log(1 + rest)
-    )
-    return jnp.where(label == IGNORED, 0, 2 * half_gaps + log_sum)
+    def _pivot_gap(self, summary: Summary) -> Array:
+        return self._capped(summary.picked) - summary.maximum
+
+    def _times_log_sum(self, factor: Array, summary: Summary) -> Array:
+        """factor · log Σ exp(g), with the pivot's term put back."""
+        gap, rest = self._pivot_gap(summary), summary.rest
+        small = summary.times_rest(factor) * log1p_ratio(jnp.minimum(rest, 1))
+        return jnp.where((gap == 0) & (rest < 1), small, factor * jnp.log(rest + jnp.exp(gap)))
+
+    def _logsumexp(self, summary: Summary) -> Array:
+        return summary.maximum + self._times_log_sum(jnp.ones_like(summary.maximum), summary)
+
+    def losses(self, summary: Summary, targets: Targets) -> Array:
+        """The loss of each whole row, from its summary."""
+        half_gaps = weighted(targets.pivot_share, 0.5 * summary.maximum - 0.5 * self._capped(summary.picked))
+        if summary.half_gaps is not None:
+            half_gaps += summary.half_gaps
+        losses = 2 * half_gaps + self._times_log_sum(targets.total_share, summary)
+        if targets.z_share is not None:
+            losses += targets.z_share * jnp.square(self._logsumexp(summary))
+        return jnp.where(targets.pivot == IGNORED, 0, losses)
+
+    def gradient(self, rows: Rows, summary: Summary, targets: Targets, cotangent: Array) -> Gradient:
+        """The gradient for any classes of the rows, from the summary of each whole row."""
+        pivot_gap = self._pivot_gap(summary)
+        pivot_term = exponential(pivot_gap)
+        unit = cotangent / (summary.rest + pivot_term.value)
+        # The pivot's gradient is (A − a) p − a (1 − p), and neither difference is formed by subtracting.
+        other_share = jnp.zeros_like(unit) if targets.other_share is None else targets.other_share
+        if targets.z_share is not None:
+            other_share += 2 * targets.z_share * self._logsumexp(summary)
+        scale = unit * (targets.pivot_share + other_share)
+        of_pivot = pivot_term.times(unit * other_share) - summary.times_rest(unit * targets.pivot_share)
+
+        if summary.deficit is not None:
+            # p − 1/C is (e − mean e) / Σ e, and the ones in e and its mean cancel on paper.
+            mean_deficit = (summary.deficit + targets.pivot_share * expm1(pivot_gap)) / targets.total_share
+            of_pivot = jnp.where(mean_deficit > -0.5, scale * (expm1(pivot_gap) - mean_deficit), of_pivot)
+        if self.softcap is not None:
+            of_pivot *= soft_cap(summary.picked, self.softcap).slope
+        # The scale goes into the exponent, which is free, and saves a term that would underflow before it was scaled.
+        scale_bits, sign = jnp.log(jnp.abs(scale)) * _LOG2_E, jnp.where(scale < 0, np.float32(-1), np.float32(1))
+
+        def of_window(window: Window) -> Array:
+            logits = window.logits.astype(jnp.float32)
+            capped = None if self.softcap is None else soft_cap(logits, self.softcap, rows.coarse)
+            gap = (logits if capped is None else capped.value) - rows.spread(summary.maximum)
+            if rows.coarse:
+                slopes = jnp.exp2(gap * _LOG2_E + rows.spread(scale_bits)) * rows.spread(sign)
+            else:
+                slopes = exponential(gap).times(rows.spread(scale))
+            if window.smoothing is not None:
+                slopes -= rows.spread(cotangent) * _shares_in(window, rows, targets)
+            if summary.deficit is not None:
+                mean = jnp.broadcast_to(rows.spread(mean_deficit), gap.shape)
+                slopes = jnp.where(mean > -0.5, rows.spread(scale) * (expm1(gap) - mean), slopes)
+            return slopes if capped is None else slopes * capped.slope
+
+        return Gradient(of_window, of_pivot)

@@ -1,43 +1,20 @@
-"""Cross-entropy per row as a differentiable loss: its plain-JAX path, its derivatives and its batching."""
+"""Cross-entropy per row as a differentiable loss."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from . import derivatives, long_rows, short_rows, softmax
+from . import derivatives, row_kernels
 from .derivatives import Evaluation
 from .elementary import Exponential, exponential
-from .execution import ExecutionPath
-from .softmax import IGNORED, Fold, Problem, Terms, Window
+from .rows import IGNORED
+from .shares import Shares, targets
+from .softmax import CrossEntropy, Problem
 
 _LIFT = 2.0**20
-
-
-class _WholeRows(softmax.Rows):
-    """All logits as one window, for XLA to schedule."""
-
-    coarse = False
-
-    def __init__(self, problem: Problem) -> None:
-        logits, smoothing = problem.logits, problem.smoothing
-        self.classes = logits.shape[1]
-        self.uniform_share = smoothing[0] if smoothing is not None and smoothing.size == 1 else None
-        self._window = Window(logits, lax.broadcasted_iota(jnp.int32, logits.shape, 1), smoothing)
-        self.gradient: Array | None = None
-
-    def fold(self, how: Fold, terms: Terms) -> list[Array]:
-        return [how.over_classes(term) for term in terms(self._window)]
-
-    def write(self, gradient: Callable[[Window], Array]) -> None:
-        self.gradient = gradient(self._window).astype(self._window.logits.dtype)
-
-    def spread(self, per_row: Array) -> Array:
-        return per_row[:, None]
 
 
 class _Softmax(NamedTuple):
@@ -80,44 +57,10 @@ class SoftmaxLoss(derivatives.Loss):
     def evaluate(
         self, cotangent: Array | None, args: Sequence[Array], *, value: bool, overwrite: bool = False
     ) -> Evaluation:
-        logits, label, label_share, *smoothing = args
-        return self._solve(
-            Problem(logits, label, label_share, smoothing[0] if smoothing else None, cotangent), overwrite
-        )
-
-    def _solve(self, problem: Problem, overwrite: bool) -> Evaluation:
-        algorithm = functools.partial(softmax.cross_entropy, even=self.even)
-        # With no rows, or a single class, a kernel has nothing to sweep.
-        if self.settings.path is ExecutionPath.XLA or problem.logits.size == len(problem.logits):
-            rows = _WholeRows(problem)
-            losses = algorithm(rows, *problem.per_row)
-            return Evaluation(losses, rows.gradient)
-
-        @jax.custom_batching.custom_vmap
-        def kernel(problem: Problem) -> Evaluation:
-            if shape := long_rows.geometry(problem.logits, self.settings):
-                return long_rows.run(algorithm, problem, shape, overwrite, self.settings)
-            return short_rows.run(algorithm, problem, overwrite, self.settings)
-
-        @kernel.def_vmap
-        def batched(size: int, mapped: Any, problem: Problem) -> tuple[Evaluation, Any]:
-            result = self._solve_batch(size, mapped[0], problem)
-            return result, jax.tree.map(lambda _: True, result)
-
-        result: Evaluation = kernel(problem)
-        return result
-
-    def _solve_batch(self, size: int, mapped: Any, problem: Problem) -> Evaluation:
-        """A batch is more rows, unless each example has class weights of its own."""
-        stacked = jax.tree.map(lambda a, has_axis: a if has_axis else lax.broadcast(a, (size,)), problem, mapped)
-        result: Evaluation
-        if mapped.smoothing:
-            result = lax.map(lambda one: self._solve(one, False), stacked)
-        else:
-            rows = stacked.logits.shape[1]
-            merged = jax.tree.map(lambda a: lax.collapse(a, 0, 2), stacked)._replace(smoothing=problem.smoothing)
-            result = jax.tree.map(lambda a: a.reshape(size, rows, *a.shape[1:]), self._solve(merged, False))
-        return result
+        logits, shares = args[0], Shares(*args[1:])
+        problem = Problem(logits, targets(shares, logits.shape[1]), shares.smoothing, cotangent)
+        (losses,), gradient = row_kernels.solve(CrossEntropy(even=self.even), problem, self.settings, overwrite)
+        return Evaluation(losses, gradient)
 
     def contract(self, terms: Array) -> Array:
         return jnp.sum(terms, axis=1)

@@ -32,6 +32,14 @@ X, LABELS = np.zeros((2, 3), np.float32), np.zeros(2, np.int32)
             "static",
         ),
         (lambda: jax.grad(lambda lambd: kernels.hardshrink(1.0, lambd))(0.1), TypeError, "lambd is compiled"),
+        (lambda: kernels.linear_cross_entropy(X, X.T, LABELS), ValueError, r"one row for each class, \(C, 3\)"),
+        (lambda: kernels.linear_cross_entropy(X, np.float16(X), LABELS), TypeError, "cast it to the input's"),
+        (lambda: kernels.linear_cross_entropy(X, X, LABELS[:1]), ValueError, "one class for each token"),
+        (lambda: kernels.linear_cross_entropy(X, X, LABELS, linear_bias=X[0]), ValueError, "linear_bias has shape"),
+        (lambda: kernels.linear_cross_entropy(X, X, LABELS, softcap=0), ValueError, "None for no cap"),
+        (lambda: kernels.linear_cross_entropy(X, X, LABELS, z_loss=-1), ValueError, "0 or more"),
+        (lambda: kernels.linear_cross_entropy(X, X, LABELS, memory_budget=2), ValueError, "pass 44 or more"),
+        (lambda: kernels.linear_cross_entropy(X, X, LABELS, vocabulary_axis="v"), ValueError, "inside a jax.shard_map"),
         (lambda: kernels.Settings(chunk=100), ValueError, "multiple of 1024"),
         (lambda: kernels.Settings(block_bytes=2**20), ValueError, "does not fit"),
     ],
@@ -51,7 +59,7 @@ def test_the_reported_path_is_the_one_that_is_traced(implementation, path):
     with jax.default_device(jax.devices("cpu")[0]):
         assert kernels.execution_path(implementation) == path
         jaxpr = jax.make_jaxpr(lambda x: kernels.hardshrink(x, implementation=implementation))(X)
-    assert ("mpmd_map" in str(jaxpr)) == (path == "interpreter")
+    assert ("loss_kernel" in str(jaxpr)) == (path == "interpreter")
 
 
 def test_importing_starts_no_backend_and_changes_no_setting():

@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import jax
@@ -88,6 +89,46 @@ def test_every_class_counts_once_at_any_shape(rows, classes, dtype, weighted, sm
     assert_accurate(gradient, expected.gradient.times(512), dtype)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "weight", "smoothing"),
+    [(jnp.bfloat16, [300, 300, 300], 0.0), (jnp.float32, [300, 1e-6, 1], 0.125)],
+)
+def test_hard_rows_stay_accurate_when_their_classes_lie_in_different_blocks(dtype, weight, smoothing):
+    """All other classes are masked, so some blocks hold nothing else. The three lie in a head, a middle and a tail."""
+    classes, where = 8195, np.array([0, 4000, 8194])
+    three = [[0, -20, -40], [0, -90, -91], [-90, 0, -91], [1e8, 1e8, 0], [3e38, -3e38, 0], [0, -np.inf, -1]]
+    x = np.full((len(three) + 2, classes), -np.inf)
+    x[:, where] = [*three, [-30, -30, 0], [-30, 0, -30]]
+    x, y = x.astype(dtype), where[[0, 0, 2, 1, 2, 1, 2, 1]]
+    weights = np.zeros(classes, np.float32)
+    weights[where] = weight
+    with kernels.configured(block_bytes=4096):
+        losses, gradient = kernels.cross_entropy_value_and_grad(
+            x, y, weights, reduction="none", label_smoothing=smoothing, implementation="kernel", cotangent=-1.0
+        )
+    expected = exact.cross_entropy(x, y, weights, smoothing)
+    assert_accurate(losses, expected.losses, dtype)
+    assert_accurate(gradient, expected.gradient.times(-1), dtype)
+
+
+@pytest.mark.parametrize("implementation", ["kernel", "xla"])
+def test_a_class_that_outweighs_the_label_keeps_its_small_gradient(implementation):
+    x, y, weight = np.float32([[0, -30, -30], [0, -30, -30]]), np.array([1, 0]), np.float32([1, 1e-12, 1e-12])
+    losses, gradient = kernels.cross_entropy_value_and_grad(
+        x, y, weight, reduction="none", label_smoothing=0.5, implementation=implementation
+    )
+    expected = exact.cross_entropy(x, y, weight, 0.5)
+    assert_accurate(losses, expected.losses, jnp.float32)
+    assert_accurate(gradient, expected.gradient, jnp.float32)
+
+
+def test_a_float16_loss_scale_is_applied_before_the_gradient_is_rounded():
+    """Unscaled, these gradients are below float16's normal numbers."""
+    x, y = np.float16([[0, -14, -15], [-13, 0, -16]]), np.array([0, 1])
+    _, gradient = jax.jit(jax.value_and_grad(lambda x: 2**15 * kernels.cross_entropy(x, y, implementation="kernel")))(x)
+    np.testing.assert_allclose(wide(gradient), 2**14 * exact.cross_entropy(x, y).gradient.value, rtol=2**-10)
+
+
 def test_the_largest_vocabulary_with_most_of_it_masked():
     x = np.random.default_rng(0).normal(0, 2, (1, 262144)).astype(np.float32)
     x[0, :200_000] = -np.inf
@@ -105,14 +146,15 @@ def test_the_sum_over_many_near_equal_classes_does_not_drift(implementation):
     assert_accurate(gradient, exact.cross_entropy(x, y).gradient, jnp.float32)
 
 
-@pytest.mark.parametrize("classes", [3, 2048])
+@pytest.mark.parametrize("classes", [3, 4096])
 def test_full_smoothing_keeps_the_small_gradient_of_nearly_equal_logits(classes):
     gaps = np.float32([1e-30, 1e-8, 1e-3, 0.9, 1.1, 30])
     x = np.zeros((len(gaps), classes), np.float32)
     x[:, 0] = gaps
-    _, gradient = kernels.cross_entropy_value_and_grad(
-        x, np.ones(len(gaps), np.int32), reduction="sum", label_smoothing=1, implementation="kernel"
-    )
+    with kernels.configured(block_bytes=4096):
+        _, gradient = kernels.cross_entropy_value_and_grad(
+            x, np.ones(len(gaps), np.int32), reduction="sum", label_smoothing=1, implementation="kernel"
+        )
     first = exact.pointwise(lambda gap: 1 / (1 + (classes - 1) * mp.exp(-gap)) - mp.mpf(1) / classes, gaps)
     assert_accurate(gradient[:, 0], first, jnp.float32)
     # Each lower logit is a variable of its own: its own class moves by p (1 − p), and any other by p².
@@ -128,7 +170,7 @@ def test_mean_divides_by_the_weights_of_counted_labels_with_classes_on_axis_one(
     expected = exact.cross_entropy(np.moveaxis(x, 1, -1).reshape(-1, 5), np.where(y == 2, -100, y).ravel(), weight)
     options = {"ignore_index": 2, "implementation": "kernel"}
     for value, gradient in (
-        jax.value_and_grad(kernels.cross_entropy)(x, y, weight, **options),
+        jax.jit(jax.value_and_grad(functools.partial(kernels.cross_entropy, **options)))(x, y, weight),
         kernels.cross_entropy_value_and_grad(x, y, weight, **options),
     ):
         assert_accurate(value, expected.losses.sum().times(1 / expected.divisor), jnp.float32)

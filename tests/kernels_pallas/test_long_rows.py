@@ -23,16 +23,17 @@ def geometry(rows, classes, dtype, settings=ON_GPU):
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
 def test_head_middle_and_tail_cover_a_segment_and_never_leave_it(dtype):
     vocabularies = [*range(2048, 2070), *range(3060, 3090), *range(2100, 262144, 997), 50257, 128256, 262144]
-    for classes, block_bytes in itertools.product(vocabularies, [4096, 32768]):
+    for classes, block_bytes in itertools.product(vocabularies, [4096, None]):
         shape = geometry(8, classes, dtype, Settings(path=ExecutionPath.GPU, block_bytes=block_bytes))
         assert shape.view[-1] % shape.vector == 0
-        assert 0 < shape.middle * np.dtype(dtype).itemsize <= MAX_BLOCK_BYTES
+        assert shape.middle % shape.vector == 0 and shape.middle >= shape.chunk
+        assert shape.middle * np.dtype(dtype).itemsize <= MAX_BLOCK_BYTES
         for row, rank in itertools.product(range(8), range(shape.cluster)):
             begin = row * classes + rank * shape.segment
             end = (row + 1) * classes if rank == shape.cluster - 1 else begin + shape.segment
             start = begin + -begin % shape.vector
-            assert start == begin or not shape.aligned
-            assert begin <= end - shape.tail <= start + shape.middle <= end
+            assert start - begin <= (long_rows.EDGE if shape.has_head else 0)
+            assert 0 <= end - (start + shape.middle) <= (long_rows.EDGE if shape.has_tail else 0)
 
 
 def test_shapes_beyond_a_bulk_copy_or_shared_memory_go_to_the_other_kernel():

@@ -22,6 +22,10 @@ CALLS = {
     "long_rows": smoothed_cross_entropy(16384, 50257),
     "short_rows": smoothed_cross_entropy(1024, 5),
     "warp_rows": smoothed_cross_entropy(9, 1000),
+    "linear": (
+        jax.grad(functools.partial(kernels.linear_cross_entropy, softcap=30.0, z_loss=1e-4), (0, 1)),
+        [array(4096, 64), array(32000, 64), array(4096, dtype=jnp.int32)],
+    ),
     "checkpoint": (jax.grad(jax.checkpoint(kernels.bce_with_logits)), [array(2**26)] * 2),
     "bce": (kernels.bce_value_and_grad, [array(5000, dtype=jnp.float32)] * 2),
     "hardshrink": (kernels.hardshrink_value_and_grad, [array(7, dtype=jnp.float16)]),

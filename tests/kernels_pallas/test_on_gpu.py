@@ -52,3 +52,21 @@ def test_bce_with_logits_reaches_the_last_entry(shape):
     eps = float(jnp.finfo(x.dtype).eps)
     assert abs(value - plain_value) <= eps * plain_value
     assert jax.jit(lambda a, b: jnp.all(abs(a - b) <= 2 * eps * abs(b)))(slope, plain_slope)
+
+
+@pytest.mark.parametrize("budget", [None, 2**26], ids=["accumulated", "two sweeps"])
+def test_linear_cross_entropy_agrees_with_float32_at_a_real_vocabulary(budget):
+    keys = jax.random.split(jax.random.key(0), 3)
+    x = jax.random.normal(keys[0], (5000, 256), jnp.bfloat16)
+    w = jax.random.normal(keys[1], (50257, 256), jnp.bfloat16) / 16
+    y = jax.random.randint(keys[2], (5000,), 0, 50257)
+
+    def plain(x, w):
+        logits = jnp.matmul(x, w.T, precision="highest")
+        return -jnp.mean(jnp.take_along_axis(jax.nn.log_softmax(logits), y[:, None], axis=1))
+
+    ours = functools.partial(kernels.linear_cross_entropy, target=y, memory_budget=budget)
+    observed = jax.jit(jax.value_and_grad(ours, (0, 1)))(x, w)
+    expected = jax.jit(jax.value_and_grad(plain, (0, 1)))(x.astype(jnp.float32), w.astype(jnp.float32))
+    for got, wanted in zip(jax.tree.leaves(observed), jax.tree.leaves(expected), strict=True):
+        assert jnp.linalg.norm(got - wanted) <= float(jnp.finfo(x.dtype).eps) * jnp.linalg.norm(wanted)
