@@ -1,7 +1,7 @@
-"""Checks and times the GPU kernels in one run of under 8 minutes, with no network, and prints a table.
+"""Checks and times the GPU kernels in one run of under 8 minutes, with no network, and prints tables.
 
 Exit 0: the kernels passed every check and met every target. Exit 1: they failed one. Exit 2: none failed,
-but something could not be checked or timed. Findings in torch or JAX are shown, and do not fail the run.
+but something could not be checked or timed. Findings in torch, JAX or Liger are shown, and do not fail the run.
 """
 
 import argparse
@@ -13,15 +13,17 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import gpu_table
-from gpu_work import Timing, works
+from gpu_work import LINEAR, Timing, works
 
 ROOT = Path(__file__).resolve().parent.parent
-OPS = ("cross_entropy", "bce_with_logits", "bce", "hardshrink")
-TEST_FILES = ("test_on_gpu.py", "test_cross_entropy.py", "test_pointwise.py", "test_transforms.py")
+OPS = ("cross_entropy", "bce_with_logits", "bce", "hardshrink", LINEAR)
+LIGER_OPS = ("cross_entropy", LINEAR, "kl_div", "softmax")
+TEST_FILES = ("test_on_gpu.py", "test_cross_entropy.py", "test_linear.py", "test_pointwise.py", "test_transforms.py")
 # Seconds for each stage. With the probe's, they add up to less than 8 minutes.
-DEADLINES = {"checks": 190, "jax": 130, "torch": 120}
+DEADLINES = {"checks": 180, "jax": 135, "torch": 135}
 PROBE_DEADLINE = 25
 
 PROBE = """
@@ -68,38 +70,61 @@ class Runner:
         return (self.logs / f"{name}.out").read_text().splitlines()
 
 
-def run_tests(runner: Runner, file: str) -> tuple[str, str, str]:
+class Check(NamedTuple):
+    name: str
+    #: "yes", "NO" or "unknown"; or empty for a peer that was checked, since its findings fail nothing.
+    met: str
+    note: str
+
+
+def run_tests(runner: Runner, file: str) -> Check:
     folder = "tests/kernels_pallas"
     status = runner.run(file, ["-m", "pytest", "-q", "--confcutdir", folder, f"{folder}/{file}"], DEADLINES["checks"])
     summary = "ran past its deadline" if status is None else "".join(runner.lines(file)[-1:])
-    return file, {0: "yes", None: "unknown"}.get(status, "NO"), summary
+    return Check(file, {0: "yes", None: "unknown"}.get(status, "NO"), summary)
 
 
-def run_compare(runner: Runner, op: str) -> tuple[str, str, str]:
-    name, path = f"compare {op}", runner.logs / f"{op}.json"
+def run_compare(runner: Runner, op: str, liger: bool) -> Check:
+    """The oracle on torch, JAX and our kernel, or on Liger's."""
+    name, log = (f"compare {op}, Liger", f"liger-{op}") if liger else (f"compare {op}", op)
+    path = runner.logs / f"{log}.json"
     path.unlink(missing_ok=True)
-    device = ["--device", "cpu", "--dtype", "bfloat16"] if runner.rehearsal else ["--device", "cuda"]
-    command = ["-m", "oracle", "compare", op, "--backend", "torch,jax,pallas", *device, "--json", str(path)]
-    status = runner.run(op, command, DEADLINES["checks"])
+    flags = ["--device", "cpu" if runner.rehearsal else "cuda", "--json", str(path)]
+    flags += ["--impl", f"benchmarks/gpu_liger.py:{op}"] if liger else ["--backend", "torch,jax,pallas"]
+    if liger or op == LINEAR:
+        # Liger has no second derivatives, and those of our linear cross-entropy come from no kernel.
+        flags += ["--order", "1"]
+    if liger or op == LINEAR or runner.rehearsal:
+        # Each further dtype compiles every shape again, which would not end before the deadline.
+        flags += ["--dtype", "bfloat16"]
+    status = runner.run(log, ["-m", "oracle", "compare", op, *flags], DEADLINES["checks"])
     if status not in (0, 1) or not path.exists():
-        return (
-            name,
-            "unknown",
-            "ran past its deadline" if status is None else f"could not check; see {op}.err",
-        )
-    results = json.loads(path.read_text())["results"]
-    faults = {(r["backend"], r["verdict"]) for r in results if r["verdict"] in ("imprecise", "wrong")}
-    covered = any(r["backend"] == "pallas" and r["verdict"] != "uncovered" for r in results)
-    met = "NO" if any(backend == "pallas" for backend, _ in faults) else "yes" if covered else "unknown"
-    return name, met, ", ".join(f"{backend} {verdict}" for backend, verdict in sorted(faults))
+        return Check(name, "unknown", "ran past its deadline" if status is None else f"could not check; see {log}.err")
+    verdicts = {(result["backend"], result["verdict"]) for result in json.loads(path.read_text())["results"]}
+    return judged(name, op, verdicts, liger)
 
 
-def run_checks(runner: Runner) -> list[tuple[str, str, str]]:
+def judged(name: str, op: str, verdicts: set[tuple[str, str]], liger: bool) -> Check:
+    """The row for one comparison, from its pairs of backend and verdict."""
+    if liger:
+        found = sorted({verdict for _, verdict in verdicts} - {"uncovered"})
+        return Check(name, "" if found else "unknown", ", ".join(found))
+    faults = ("imprecise", "lossy", "wrong")
+    note = ", ".join(f"{backend} {verdict}" for backend, verdict in sorted(verdicts) if verdict in faults)
+    ours = {verdict for backend, verdict in verdicts if backend == "pallas"} - {"uncovered"}
+    # The linear cross-entropy rounds its logits and their gradient, so it does not promise the others' accuracy.
+    failed = ours.intersection(("lossy", "wrong") if op == LINEAR else faults)
+    return Check(name, "NO" if failed else "yes" if ours else "unknown", note)
+
+
+def run_checks(runner: Runner) -> list[Check]:
     """They spend their time compiling on the CPU, so they run side by side."""
     files = [file for file in TEST_FILES if not (runner.rehearsal and file == "test_on_gpu.py")]
-    with concurrent.futures.ThreadPoolExecutor(1 if runner.rehearsal else len(TEST_FILES) + len(OPS)) as pool:
+    # Liger's kernels need a GPU.
+    comparisons = [(op, False) for op in OPS] + [(op, True) for op in LIGER_OPS if not runner.rehearsal]
+    with concurrent.futures.ThreadPoolExecutor(1 if runner.rehearsal else len(files) + len(comparisons)) as pool:
         jobs = [pool.submit(run_tests, runner, file) for file in files]
-        jobs += [pool.submit(run_compare, runner, op) for op in OPS]
+        jobs += [pool.submit(run_compare, runner, op, liger) for op, liger in comparisons]
     return [job.result() for job in jobs]
 
 
@@ -136,9 +161,11 @@ def main() -> int:
         verdicts += [met for _, met, _ in checks]
     if frameworks := [stage for stage in ("jax", "torch") if stage in options.stages]:
         timings = [timing for framework in frameworks for timing in run_timings(runner, framework)]
-        rows = list(gpu_table.rows(timings, works(options.rehearse)))
-        print(f"\n{gpu_table.markdown(gpu_table.HEADINGS, rows)}")
-        if bandwidth := gpu_table.copy_bandwidth(timings, works(options.rehearse)):
+        every = works(options.rehearse)
+        rows = list(gpu_table.target_rows(timings, every))
+        print(f"\n{gpu_table.markdown(gpu_table.TIME_HEADINGS, list(gpu_table.time_rows(timings, every)))}")
+        print(f"\n{gpu_table.markdown(gpu_table.TARGET_HEADINGS, rows)}")
+        if bandwidth := gpu_table.copy_bandwidth(timings, every):
             print(f"\nCopy bandwidth: {bandwidth / 1e9:.1f} GB/s")
         verdicts += [] if options.rehearse else [row.met for row in rows]
     return 1 if "NO" in verdicts else 2 if "unknown" in verdicts else 0

@@ -1,22 +1,29 @@
-"""Turns timings into the rows of the benchmark's table, and judges them against the targets."""
+"""Turns timings into the benchmark's tables, and judges them against the targets."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gpu_work import AUTODIFF, COPY, FUSED, SEARCH, Timing, Work
+from gpu_work import COPY, Timing, Work
 
-HEADINGS = ("work", "contender", "ms", "of copy bandwidth", "fused call's speed-up", "target", "met", "note")
+TIME_HEADINGS = ("work", "contender", "ms", "of copy bandwidth", "note")
+TARGET_HEADINGS = ("work", "ours", "against", "measured", "target", "met")
 
 
-class Row(NamedTuple):
+class TimeRow(NamedTuple):
     work: str
     contender: str
     milliseconds: str
     bandwidth: str
-    speed_up: str
+    note: str
+
+
+class TargetRow(NamedTuple):
+    work: str
+    ours: str
+    against: str
+    measured: str
     target: str
     met: str
-    note: str
 
 
 def _fastest(timings: Sequence[Timing], work: Work, contender: str) -> Timing:
@@ -31,36 +38,37 @@ def copy_bandwidth(timings: Sequence[Timing], works: Sequence[Work]) -> float | 
     return seconds and 2 * works[0].bytes_per_pass / seconds
 
 
-def _met(measured: float | None, target: float | None) -> str:
-    if target is None:
-        return ""
-    return "unknown" if measured is None else "yes" if measured >= target else "NO"
+def _floor_seconds(work: Work, bandwidth: float | None) -> float | None:
+    """How long the work's fewest passes take at the speed of a copy."""
+    return work.passes * work.bytes_per_pass / bandwidth if work.passes and bandwidth else None
 
 
-def rows(timings: Sequence[Timing], works: Sequence[Work]) -> Iterator[Row]:
+def time_rows(timings: Sequence[Timing], works: Sequence[Work]) -> Iterator[TimeRow]:
+    """Each contender's best time for each work."""
     bandwidth = copy_bandwidth(timings, works)
     for work in works:
-        ours = _fastest(timings, work, FUSED).seconds
-        for contender, target in (
-            (FUSED, work.bandwidth_target),
-            (SEARCH, None),
-            (AUTODIFF, None),
-            *work.peers,
-        ):
+        floor = _floor_seconds(work, bandwidth)
+        for contender in work.contenders:
             timing = _fastest(timings, work, contender)
             seconds = timing.seconds
-            share = seconds and bandwidth and work.passes * work.bytes_per_pass / seconds / bandwidth
-            speed_up = seconds and ours and seconds / ours
-            yield Row(
-                work.name,
-                contender,
-                f"{1000 * seconds:.3f}" if seconds else "",
-                f"{share:.0%}" if share else "",
-                f"{speed_up:.2f}x" if speed_up else "",
-                "" if target is None else f"{target:.0%}" if contender == FUSED else f"{target:g}x",
-                _met(share if contender == FUSED else speed_up, target),
-                timing.note,
-            )
+            share = f"{floor / seconds:.0%}" if floor and seconds else ""
+            yield TimeRow(work.name, contender, f"{1000 * seconds:.3f}" if seconds else "", share, timing.note)
+
+
+def target_rows(timings: Sequence[Timing], works: Sequence[Work]) -> Iterator[TargetRow]:
+    """Each target, and whether it is met. That is unknown if either side has no time."""
+    bandwidth = copy_bandwidth(timings, works)
+    for work in works:
+        for target in work.targets:
+            ours = _fastest(timings, work, target.ours).seconds
+            if target.against == COPY:
+                theirs, show = _floor_seconds(work, bandwidth), "{:.1%}".format
+            else:
+                theirs, show = _fastest(timings, work, target.against).seconds, "{:.2f}x".format
+            measured, met = "", "unknown"
+            if ours and theirs:
+                measured, met = show(theirs / ours), "yes" if theirs / ours >= target.speed_up else "NO"
+            yield TargetRow(work.name, target.ours, target.against, measured, show(target.speed_up), met)
 
 
 def markdown(headings: Sequence[str], body: Sequence[Sequence[str]]) -> str:

@@ -7,14 +7,27 @@ import statistics
 import time
 from collections.abc import Callable
 
-#: The contender whose bandwidth the targets are fractions of.
+#: The contender whose bandwidth some targets are fractions of.
 COPY = "copy"
 FUSED = "pallas fused"
 AUTODIFF = "pallas under value_and_grad"
 #: The fused call at block sizes other than the default.
 SEARCH = "pallas search"
-OPTAX, BEST_XLA = "optax under jit", "hand-written XLA"
-EAGER, COMPILED, LIGER = "torch eager", "torch.compile", "Liger"
+SMALL = "pallas in a small budget"
+OPTAX, BEST_XLA, MATMULS = "optax under jit", "hand-written XLA", "three matmuls"
+EAGER, COMPILED, CUT = "torch eager", "torch.compile", "cut-cross-entropy"
+LIGER, LIGER_FLOAT32 = "Liger", "Liger, float32 accumulator"
+
+LINEAR = "linear_cross_entropy"
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """`ours` is to be at least `speed_up` times as fast as `against`. Against COPY, that is a share of bandwidth."""
+
+    ours: str
+    against: str
+    speed_up: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,12 +35,12 @@ class Work:
     """Forward plus backward in bfloat16, with a mean reduction."""
 
     op: str
+    #: The input's shape, or the tokens, features and classes of a linear cross-entropy.
     shape: tuple[int, ...]
-    #: The fewest passes over an array of this shape, and the share of copy bandwidth to reach at that many.
-    passes: int
-    bandwidth_target: float | None
-    #: Each peer, and the speed-up wanted over it. None is shown without a target.
-    peers: tuple[tuple[str, float | None], ...]
+    #: The fewest passes over an array of this shape, or None where matmuls set the pace.
+    passes: int | None
+    contenders: tuple[str, ...]
+    targets: tuple[Target, ...]
 
     @property
     def name(self) -> str:
@@ -38,24 +51,38 @@ class Work:
         return 2 * math.prod(self.shape)
 
 
-_AHEAD = ((OPTAX, 1.0), (BEST_XLA, 1.0), (EAGER, 1.0), (COMPILED, 1.0), (LIGER, 1.0))
-_WELL_AHEAD = ((OPTAX, 2.0), (BEST_XLA, 1.5), (EAGER, 2.0), (COMPILED, 1.0), (LIGER, 1.0))
-_POINTWISE = ((OPTAX, None), (EAGER, 2.0), (COMPILED, None))
+def _both_ways(speed_ups: dict[str, float]) -> tuple[Target, ...]:
+    return tuple(Target(ours, *target) for ours in (FUSED, AUTODIFF) for target in speed_ups.items())
 
 
 def works(rehearsal: bool) -> list[Work]:
     """The first one's input is also what the copy is timed on."""
-    if rehearsal:
-        return [
-            Work("cross_entropy", (2, 2048), 2, 0.85, _WELL_AHEAD),
-            Work("bce_with_logits", (2048,), 3, 0.9, _POINTWISE),
-        ]
+    peers = (OPTAX, BEST_XLA, EAGER, COMPILED, LIGER)
+    contenders = (FUSED, SEARCH, AUTODIFF, *peers)
+    others = [] if rehearsal else [(4096, 32000), (16384, 50257), (256, 262144)]
     return [
-        Work("cross_entropy", (8192, 128256), 2, 0.85, _WELL_AHEAD),
-        Work("cross_entropy", (4096, 32000), 2, None, _AHEAD),
-        Work("cross_entropy", (16384, 50257), 2, None, _AHEAD),
-        Work("cross_entropy", (256, 262144), 2, None, _AHEAD),
-        Work("bce_with_logits", (2**26,), 3, 0.9, _POINTWISE),
+        Work(
+            "cross_entropy",
+            (2, 2048) if rehearsal else (8192, 128256),
+            passes=2,
+            contenders=contenders,
+            targets=_both_ways({COPY: 0.88, COMPILED: 1.8, LIGER: 2.2}),
+        ),
+        *(Work("cross_entropy", shape, 2, contenders, _both_ways(dict.fromkeys(peers, 1.5))) for shape in others),
+        Work(
+            "bce_with_logits",
+            (2048,) if rehearsal else (2**26,),
+            passes=3,
+            contenders=(FUSED, SEARCH, AUTODIFF, OPTAX, EAGER, COMPILED),
+            targets=_both_ways({COPY: 0.88}),
+        ),
+        Work(
+            LINEAR,
+            (2, 16, 2048) if rehearsal else (8192, 4096, 128256),
+            passes=None,
+            contenders=(AUTODIFF, SMALL, MATMULS, COMPILED, LIGER, LIGER_FLOAT32, CUT),
+            targets=(Target(AUTODIFF, MATMULS, 1 / 1.1), Target(SMALL, LIGER_FLOAT32, 2.0)),
+        ),
     ]
 
 
@@ -87,7 +114,8 @@ def _seconds_per_step(contender: Contender, steps: int) -> float:
 
 def report(work: Work, name: str, prepare: Callable[[], Contender], rehearsal: bool) -> None:
     """Prints one timing as a line of JSON, at once, in case the deadline cuts the worker off."""
-    steps, rounds = (2, 1) if rehearsal else (20, 7)
+    # A linear cross-entropy takes tens of milliseconds, and the others take about one.
+    steps, rounds = (1, 1) if rehearsal else (4, 5) if work.op == LINEAR else (20, 7)
     try:
         contender = prepare()
         _seconds_per_step(contender, steps)
