@@ -50,7 +50,7 @@ def declared_limits(texts: Sequence[str] | None) -> dict[str, Any]:
     limits = assignments([text if "=" in text else f"{text}=true" for text in texts or ()])
     ranges = {name.removeprefix("range."): limits.pop(name) for name in list(limits) if name.startswith("range.")}
     if ranges:
-        limits["range"] = ranges | ({"input": limits["range"]} if "range" in limits else {})
+        limits["range"] = ranges | ({"*": limits["range"]} if "range" in limits else {})
     return limits
 
 

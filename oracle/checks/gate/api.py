@@ -100,7 +100,7 @@ def _unmatched(runs: list[Run], known: Mapping[Key, Record]) -> Iterator[Change]
 
 def _ordered(changes: Iterable[Change]) -> tuple[Change, ...]:
     def place(change: Change) -> tuple[bool, int, int]:
-        severity = change.finding.verdict.rank if change.finding else 0
+        severity = change.finding.verdict.severity if change.finding else 0
         return not change.fails, -severity, list(ChangeKind).index(change.kind)
 
     return tuple(sorted(changes, key=place))

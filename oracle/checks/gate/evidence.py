@@ -83,7 +83,9 @@ class Evidence:
 class Recorder:
     """Takes notes on each result that the judge grades."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, strict: bool) -> None:
+        """Errors at extreme inputs are noted only if the run is `strict`, since only then do they fail."""
+        self._strict = strict
         self._graded = self._accurate = 0
         self._cases = hashlib.sha256()
         self._bits = np.zeros(_PARTS, np.uint64)
@@ -105,7 +107,7 @@ class Recorder:
             index = np.arange(0, numbers.observed.size, numbers.observed.size // _MOST_ELEMENTS | 1)
             grades = _sampled(numbers.grades, numbers, index)
             self._digest(np.where(grades == ACCURATE, _sampled(numbers.observed, numbers, index), 0))
-            errors = _errors(outcome, numbers, index[grades >= IMPRECISE])
+            errors = _errors(outcome, numbers, index[grades >= IMPRECISE], self._strict)
             for region, part in _by_region(errors, case) if len(errors.sizes) else ():
                 self._errors[quantity][region].append(part)
 
@@ -138,7 +140,7 @@ def _sampled(array: Array, numbers: Numbers, index: Array) -> Array:
     return np.asarray(np.broadcast_to(array, numbers.observed.shape).flat[index])
 
 
-def _errors(outcome: Graded, numbers: Numbers, index: Array) -> Errors:
+def _errors(outcome: Graded, numbers: Numbers, index: Array, strict: bool) -> Errors:
     """Of the elements at `index`, which are all `imprecise` or `wrong`."""
     width = numbers.observed.size // len(numbers.observed)
     if outcome.shared is not None:
@@ -151,8 +153,12 @@ def _errors(outcome: Graded, numbers: Numbers, index: Array) -> Errors:
     # At a kink the grade goes by the distance to the nearest admissible slope, and it has the last word.
     sizes = np.where(grades == WRONG, np.maximum(sizes, 1.01), np.minimum(sizes, 1))
     too_small = np.isfinite(sizes) & ((observed < exact) != (exact < 0))
-    positions = outcome.case.units.position[index // width] if outcome.by_unit else np.full(len(index), np.nan)
-    return Errors(positions[sizes > FLOOR], np.where(too_small, -sizes, sizes)[sizes > FLOOR])
+    noted, rows, positions = sizes > FLOOR, index // width, np.full(len(index), np.nan)
+    if noted.any() and outcome.by_unit:
+        positions = outcome.case.units.position[rows]
+    if noted.any() and not strict:
+        noted &= outcome.extremes[rows] == 1 if outcome.by_unit else (outcome.extremes == 1).all()
+    return Errors(positions[noted], np.where(too_small, -sizes, sizes)[noted])
 
 
 def _by_region(errors: Errors, case: Case) -> Iterator[tuple[str, Errors]]:
@@ -191,9 +197,9 @@ def _settings(case: Case) -> list[str]:
 
 
 def _structure(case: Case) -> list[str]:
-    main = case.arrays[case.overload.main.name]
-    size = main.size * case.copies
-    return [f"with {main.ndim} axes", f"with up to {8 ** math.ceil(math.log2(size) / 3) if size else 0} elements"]
+    shape = case.passed_shape(case.overload.main.name)
+    most = 8 ** math.ceil(math.log2(math.prod(shape)) / 3) if all(shape) else 0
+    return [f"with {len(shape)} axes", f"with up to {most} elements"]
 
 
 @cache

@@ -50,6 +50,9 @@ def finding_changes(run: Run, record: Record, *, other_release: bool) -> Iterato
     """The findings of the `run` that are new or worse than the `record` accepts."""
     other_seed = run.settings.get("seed") != record.settings.get("seed")
     for result, finding in run.findings:
+        if finding.verdict is Verdict.LOSSY:
+            # The figures of its workloads say more, and `workload_rules` compares those.
+            continue
         if other_release:
             yield from _across_releases(run, record, result, finding)
         elif finding.fails or (record.checks(result.quantity) and finding.verdict is not Verdict.CONVENTION):
@@ -58,7 +61,7 @@ def finding_changes(run: Run, record: Record, *, other_release: bool) -> Iterato
 
 
 def _within_release(run: Run, record: Record, result: Result, finding: Finding, margins: _Margins) -> Iterator[Change]:
-    entries = record.entries(result.quantity)
+    entries = [each for each in record.entries(result.quantity) if each.verdict is not Verdict.LOSSY]
     if not finding.clear_points:
         # It is just over its bound. A last bit explains that, unless it is wrong where all was accurate.
         if finding.verdict is Verdict.IMPRECISE or (entries and not _outside(finding.ranges, entries, _IMPRECISE)):
@@ -69,7 +72,8 @@ def _within_release(run: Run, record: Record, result: Result, finding: Finding, 
             # Where a result is imprecise already, one more rounding can widen that.
             yield change if finding.fails else change.tolerated("this fails only with strict")
         return
-    yield _unaccepted(run, record, result, finding)
+    change = unaccepted(run, record, result, finding)
+    yield change.tolerated("extreme inputs fail only with strict") if finding.extreme and not finding.fails else change
 
 
 def _across_releases(run: Run, record: Record, result: Result, finding: Finding) -> Iterator[Change]:
@@ -78,7 +82,7 @@ def _across_releases(run: Run, record: Record, result: Result, finding: Finding)
         return
     accepted = [each for each in record.entries(result.quantity) if carries(each, finding)]
     if not accepted:
-        yield _unaccepted(run, record, result, finding)
+        yield unaccepted(run, record, result, finding)
     elif objection := _objection(finding, accepted, result, _OTHER_RELEASE):
         yield Change.about(run, objection[0], result, finding, objection[1])
 
@@ -87,23 +91,28 @@ def carries(entry: Entry, finding: Finding | Entry) -> bool:
     """Whether what an earlier release wrote down as the `entry` may be what this one calls the `finding`."""
     if entry.sign in _DEFECTS or finding.sign in _DEFECTS:
         return entry.sign == finding.sign
+    if finding.verdict is Verdict.LOSSY:
+        return True
     if math.isinf(finding.excess) and not math.isinf(entry.excess):
         return False
-    return entry.verdict.rank >= finding.verdict.rank or finding.excess <= _BOUNDS_APART
+    return entry.verdict.severity >= finding.verdict.severity or finding.excess <= _BOUNDS_APART
 
 
-def _unaccepted(run: Run, record: Record, result: Result, finding: Finding) -> Change:
+def unaccepted(run: Run, record: Record, result: Result, finding: Finding) -> Change:
+    """The change for a `finding` of the `result` that no entry of the `record` accepts."""
     was = record.verdicts.get(result.quantity, Verdict.UNCOVERED)
     entries = record.entries(result.quantity)
-    milder = any(each.verdict.rank < finding.verdict.rank and meets(each, finding.ranges) for each in entries)
-    if milder and finding.verdict.rank > was.rank >= 0:
+    milder = any(each.verdict.severity < finding.verdict.severity and meets(each, finding.ranges) for each in entries)
+    if milder and was is not Verdict.UNCOVERED and finding.verdict.severity > was.severity:
         return Change.about(run, ChangeKind.WORSE, result, finding, f"it was {was}")
     return Change.about(run, ChangeKind.NEW, result, finding)
 
 
 def _may_explain(entry: Entry, finding: Finding) -> bool:
     if finding.verdict is Verdict.IMPRECISE:
-        return entry.verdict.rank >= finding.verdict.rank
+        return entry.verdict in (Verdict.IMPRECISE, Verdict.WRONG)
+    if entry.extreme and not finding.extreme:
+        return False
     # Whether a witness shrinks to one element and a cotangent of 1 can hang on a rounding.
     needs = set(entry.needs) - {MANY, SEEDED}
     return (entry.verdict, family(entry.sign)) == (finding.verdict, family(finding.sign)) and needs <= {*finding.needs}
@@ -164,6 +173,6 @@ def resembles(old: Entry, new: Entry, *, other_release: bool) -> bool:
         alike = carries(old, new)
     else:
         alike = old.verdict is new.verdict and (
-            old.verdict is Verdict.IMPRECISE or family(old.sign) == family(new.sign)
+            old.verdict is not Verdict.WRONG or family(old.sign) == family(new.sign)
         )
     return old.quantity == new.quantity and alike and meets(old, new.ranges)

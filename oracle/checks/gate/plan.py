@@ -54,7 +54,7 @@ def jobs_of(config: Config, records: Mapping[Key, Record]) -> list[CheckJob]:
 @np.errstate(all="ignore")
 def run_check(planned: CheckJob) -> Run:
     """Make the `planned` run, with the notes that the gate needs, and with its backend named as in the baseline."""
-    job, subject, recorder = planned.job, planned.key.subject, Recorder()
+    job, subject, recorder = planned.job, planned.key.subject, Recorder(strict=planned.job.strict)
     done = run_job(job, recorder.add)
     replays = replay(job, [*planned.witnesses, *witnesses_in(done.results)])
     settings = {"set": strict(dict(job.pins)), "seed": job.seed, "strict": job.strict, "huge": job.huge}

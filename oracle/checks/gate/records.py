@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from oracle.checks.gate.evidence import FLOOR, Errors
 from oracle.checks.gate.runs import Run, gaps, landmark_name
 from oracle.checks.gate.witnesses import stored_result
+from oracle.expect.tolerance import allowed_bias
 from oracle.expect.verdict import Verdict
 from oracle.report.ranges import Ranges
 from oracle.report.results import Finding, Result, witness
@@ -31,6 +32,7 @@ class Entry(_Stored, frozen=True):
     excess: Size
     needs: tuple[str, ...] = ()
     ranges: Ranges = ()
+    extreme: bool = False
     #: The witness, in one line for people.
     witness: str = ""
     #: A small witness's arguments and its flat result. The gate makes this call again.
@@ -86,6 +88,8 @@ class Record(_Stored, frozen=True):
     #: By "QUANTITY at POINT", the results that are a convention. All other landmarks have the exact result.
     conventions: dict[str, float] = {}
     findings: tuple[Entry, ...] = ()
+    #: By quantity and workload, as in `workload_excesses`.
+    workloads: dict[str, dict[str, Size]] = {}
     #: By quantity and region.
     errors: dict[str, dict[str, Region]] = {}
 
@@ -102,7 +106,7 @@ def record_of(run: Run) -> Record:
     """The record that accepts the `run` as it is."""
     results = sorted(run.results, key=lambda result: result.quantity)
     entries = [entry_of(run, result, finding) for result, finding in run.findings]
-    entries.sort(key=lambda each: (each.quantity, -each.verdict.rank, each.sign, each.needs, each.ranges))
+    entries.sort(key=lambda each: (each.quantity, -each.verdict.severity, each.sign, each.needs, each.ranges))
     conventions = {landmark_name(x): x.observed for x in run.landmark_results if x.verdict is Verdict.CONVENTION}
     noted: dict[str, Any] = {}
     if (evidence := run.evidence) is not None:
@@ -121,6 +125,7 @@ def record_of(run: Run) -> Record:
         unchecked=dict(sorted(gaps(results).items())),
         conventions=dict(sorted(conventions.items())),
         findings=tuple(entries),
+        workloads={result.quantity: found for result in results if (found := workload_excesses(result))},
         **noted,
     )
 
@@ -136,10 +141,22 @@ def entry_of(run: Run, result: Result, finding: Finding) -> Entry:
         _rounded(finding.excess, 2, ROUND_CEILING),
         finding.needs,
         tuple((_rounded(low, 3, ROUND_FLOOR), _rounded(high, 3, ROUND_CEILING)) for low, high in finding.ranges),
+        finding.extreme,
         witness(result, finding).removeprefix(f"{result.dtype} "),
         dict(finding.args) if stored else {},
         stored,
     )
+
+
+def workload_excesses(result: Result) -> dict[str, float]:
+    """The `result`'s error or bias on each workload, as a multiple of what is allowed, where that is over `FLOOR`."""
+    found: dict[str, float] = {}
+    for each in result.workloads:
+        name = f"{each.regime}, {'x'.join(map(str, each.shape))}, reduction {each.reduction}"
+        excess = max(each.error / each.allowed, abs(each.bias) / allowed_bias(result.dtype), found.get(name, 0))
+        if excess > FLOOR:
+            found[name] = _rounded(excess, 3, ROUND_CEILING)
+    return dict(sorted(found.items()))
 
 
 def _rounded(value: float, digits: int, direction: str) -> float:

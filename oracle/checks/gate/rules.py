@@ -8,6 +8,7 @@ from oracle.checks.gate.finding_rules import finding_changes, resembles
 from oracle.checks.gate.records import Entry, Record, entry_of
 from oracle.checks.gate.result_rules import moved_witnesses, result_changes
 from oracle.checks.gate.runs import Key, Run, landmark_name
+from oracle.checks.gate.workload_rules import workload_changes
 from oracle.expect.verdict import Verdict
 from oracle.report.causes import Cause
 from oracle.spec.literals import brief
@@ -21,8 +22,9 @@ def changes_in(run: Run, record: Record | None, *, other_release: bool = False) 
     if record is None or run.hollow:
         return [Change.about(run, ChangeKind.NEW, result, each) for result, each in run.findings if each.fails]
     found = list(finding_changes(run, record, other_release=other_release))
-    failing = {change.quantity for change in found if change.fails}
-    found += [x for x in result_changes(run, record, other_release=other_release) if x.quantity not in failing]
+    for rule in (result_changes, workload_changes):
+        failing = {change.quantity for change in found if change.fails}
+        found += [change for change in rule(run, record, other_release=other_release) if change.quantity not in failing]
     gone = _gone(run, record, other_release)
     mended = {entry.quantity for entry in gone if entry.verdict is Verdict.WRONG}
     mended |= moved_witnesses(run, record) - {change.quantity for change in found if change.fails}

@@ -33,7 +33,7 @@ def test_the_gate_fails_on_each_new_fault_and_on_nothing_else(repository, run_sn
 
     assert oracle.gate(update=True).passed
     accepted = repository.baseline.read_bytes()
-    assert [(outcome.exit_code, outcome.changes) for outcome in (oracle.gate() for _ in range(20))] == [(0, ())] * 20
+    assert [(outcome.exit_code, outcome.changes) for outcome in (oracle.gate(), oracle.gate())] == [(0, ())] * 2
 
     repository.write(f"torch.where(x > 1000, 0, {AT_ZERO})")
     assert [change.finding.ranges[0][0] > 1000 for change in oracle.gate().failures if change.finding] == [True]

@@ -143,3 +143,26 @@ def test_a_reason_follows_a_renamed_check_and_is_never_dropped_in_silence(projec
     project("return np.maximum(x, 0)", name='"renamed"')
     assert 'Dropped the reason "by design"' in str(oracle.gate(update=True))
     assert "by design" not in repository.baseline.read_text()
+
+
+def test_a_lossy_finding_may_not_get_materially_worse(project):
+    def passes(scale, seed=0, update=False):
+        body = f"return (np.maximum(x, 0).astype('float32') * {scale}).clip(None, 65504).astype(x.dtype)"
+        project(body, dtype='"float16"', seed=seed, limits="{ range = [-1e4, 1e4] }")
+        outcome = oracle.gate(update=update)
+        assert outcome.report.verdict == "lossy" or scale == 1
+        return outcome.passed
+
+    assert passes(1, update=True) and not passes(1.003)
+    assert passes(1.003, update=True) and passes(1.003) and passes(1.003, seed=1) and passes(1.002)
+    assert not passes(1.005) and not passes(1.008, seed=1)
+
+
+@pytest.mark.parametrize(("strict", "kind"), [("false", "tolerated change"), ("true", "new finding")])
+def test_a_new_fault_at_extreme_inputs_fails_only_with_strict_and_the_summary_agrees(project, strict, kind):
+    project("return np.maximum(x, 0)", strict=strict)
+    oracle.gate(update=True)
+    project("return np.where(np.isfinite(x) & (x > 1e30), 0, np.maximum(x, 0))", strict=strict)
+    outcome = oracle.gate()
+    assert [change.kind for change in outcome.changes] == [kind] and outcome.passed == (strict == "false")
+    assert "Nothing is new" not in str(outcome)

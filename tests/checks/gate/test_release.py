@@ -12,7 +12,7 @@ from oracle.checks.gate.saved import read_report
 
 RELEASE = Path(__file__).with_name("release")
 #: A sweep's distribution of errors is no part of its report, and no command reads it back.
-DISTRIBUTION = ("swept", "patterns", "histogram", "binades", "ranges", "worst", "index")
+DISTRIBUTION = ("swept", "patterns", "histogram", "binades", "ranges", "worst")
 
 
 def holds(new, old):
