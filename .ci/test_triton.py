@@ -1,5 +1,11 @@
 """Real Triton kernels, in the interpreter. `.ci/triton` installs what they need."""
 
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -108,3 +114,40 @@ def test_an_unwritten_element_is_nan():
 
 def test_what_the_interpreter_lacks_is_not_held_against_the_kernel():
     assert observed(uses_assembly).why is Why.REFUSED
+
+
+def compared(*arguments, folder=None):
+    command = [sys.executable, "-m", "oracle", "compare", *arguments, "--json", "-"]
+    ran = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert ran.stdout, ran.stderr
+    results = json.loads(ran.stdout)["results"]
+    assert results[0]["runs_on"] == "Triton interpreter"
+    return [finding for result in results for finding in result["findings"] if finding["fails"]]
+
+
+def test_the_manuals_kernel_fails_for_its_layout_and_passes_once_mended(tmp_path):
+    page = (Path(__file__).parents[1] / "docs" / "your-kernel.md").read_text()
+    source = re.search(r"```python\n(# fused\.py\n.*?)```", page, re.S)[1]
+    arguments = re.search(r"compare (cross_entropy --impl fused\.py.*)", page)[1].split()
+    (tmp_path / "fused.py").write_text(source)
+    findings = compared(*arguments, folder=tmp_path)
+    assert {each["sign"] for each in findings} == {"layout"}
+
+    (tmp_path / "snippet.py").write_text(findings[0]["repro"])
+    printed = subprocess.run([sys.executable, "snippet.py"], cwd=tmp_path, capture_output=True, text=True).stdout
+    assert printed.splitlines()[0] == f"observed: {findings[0]['observed']}"
+
+    line = "rows, classes = logits.shape"
+    (tmp_path / "fused.py").write_text(source.replace(line, f"logits = logits.contiguous()\n        {line}"))
+    assert not compared(*arguments, folder=tmp_path)
+
+
+def test_ligers_cross_entropy_has_its_two_faults_and_no_other():
+    intended = ("ndim=2", "overwrites", "nonempty", "single_backward")
+    findings = compared(
+        *("cross_entropy", "--impl", "liger_kernel.transformers.functional:liger_cross_entropy"),
+        *("--dtype", "bfloat16", "--budget", "6", *(f"--limit={each}" for each in intended)),
+    )
+    layout = next(each for each in findings if each["sign"] == "layout")
+    assert layout["observed"] == layout["args"]["input"]
+    assert all(each["sign"] == "layout" or "masked" in each["cause"] for each in findings)

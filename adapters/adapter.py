@@ -52,6 +52,10 @@ class FrameworkAdapter(Adapter):
         """A framework learns these of the function as it calls it."""
         framework = self.framework
         self.cost, self.runs_on, self.skips_optimizing = framework.cost, framework.runs_on, framework.skips_optimizing
+        self.is_interpreted = bool(framework.emulated_seconds)
+
+    def clock(self) -> float:
+        return self.framework.emulated_seconds or super().clock()
 
     def callee_for(self, case: Case) -> Callee:
         """The function that the `case`'s variant calls."""

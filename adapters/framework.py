@@ -59,8 +59,9 @@ class Framework(ABC):
     compiler = ""
     #: Whether an `unoptimized` case is any cheaper.
     skips_optimizing = False
-    #: Whether a call has run a GPU kernel in an interpreter.
-    is_emulated = False
+    #: What its calls have cost in an interpreter of GPU kernels, by a count of the steps. Unlike a clock's time that is
+    #: the same on every run, and so are the cases that fit a budget.
+    emulated_seconds = 0.0
 
     def __init__(self, device: str | None = None) -> None:
         """`device` is "cpu" or "cuda", or None if the user named none. Raises `OracleError` if it is not there."""

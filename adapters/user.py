@@ -141,10 +141,10 @@ class Implementation(Backend):
             if first and device == "cuda" and not framework.has_gpu():
                 continue
             trial = self._trial(overload, FrameworkAdapter(framework(device), callee, offer))
-            if device is None and (trial.raised or trial.adapter.framework.is_emulated) and framework.has_gpu():
+            if device is None and (trial.raised or trial.adapter.framework.emulated_seconds) and framework.has_gpu():
                 # It may take only arrays that are on a GPU.
                 on_gpu = self._trial(overload, FrameworkAdapter(framework("cuda"), callee, offer))
-                trial = on_gpu if not on_gpu.raised or trial.adapter.framework.is_emulated else trial
+                trial = on_gpu if not on_gpu.raised or trial.adapter.framework.emulated_seconds else trial
             if not trial.raised:
                 return trial
             first = first or trial

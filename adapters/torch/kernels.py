@@ -19,6 +19,8 @@ from oracle.spec.case import Case, Variant
 from oracle.spec.dtypes import DType
 from oracle.spec.observation import Cost, Failure, Why
 
+#: What the interpreter takes on one core: to start a call, for each step of a kernel, and for each element.
+_START_SECONDS, _STEP_SECONDS, _ELEMENT_SECONDS = 4e-3, 3e-5, 2e-9
 _OUT_OF_BOUNDS = re.compile(r"a Triton kernel \w+ out of bounds[\w; ]+")
 _NOT_INTERPRETED = re.compile(r"[\w. ]+ not supported in interpreter mode|Unsupported data type")
 
@@ -93,16 +95,23 @@ class KernelTorch(Torch):
         def noted(kernel: Any) -> Any:
             if not kernel.fn.__module__.startswith("triton."):
                 self._kernels.add(kernel.fn)
-                self.runs_on, self.is_emulated = "Triton interpreter", True
+                self.runs_on = "Triton interpreter"
             return rewrite(kernel)
 
         def next_program(*args: Any) -> None:
             guard.progressed()
             set_index(*args)
 
+        def counted(
+            handle: Any, data: Any, *args: Any, make: Call = interpreter.TensorHandle.__init__, **kwargs: Any
+        ) -> None:
+            self.emulated_seconds += _STEP_SECONDS + data.size * _ELEMENT_SECONDS
+            make(handle, data, *args, **kwargs)
+
         @functools.cache
         def patch_once() -> Any:
             # The interpreter would swap the whole language again for each call of tl.sum, which is most of its time.
+            self.emulated_seconds += _START_SECONDS
             scope = patch_language(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
             stack.callback((scope or unpatched).restore)
             return unpatched
@@ -111,6 +120,7 @@ class KernelTorch(Torch):
             contextlib.ExitStack() as stack,
             patch.object(interpreter.InterpretedFunction, "rewrite", noted),
             patch.object(interpreter.InterpreterBuilder, "set_grid_idx", next_program),
+            patch.object(interpreter.TensorHandle, "__init__", counted),
             patch.object(interpreter, "_patch_lang", lambda kernel: patch_once()),
         ):
             yield

@@ -35,6 +35,8 @@ class Scope:
     limits: Limits = field(default_factory=Limits)
     #: By tensor, a range of numbers that the user has asked about, and which are therefore never extreme.
     asked: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    #: The widest row that there is time for. 0 leaves it free.
+    widest: int = 0
 
     @property
     def ordinary_ranges(self) -> dict[str, Sequence[float]]:
@@ -77,7 +79,8 @@ class Scope:
         if not self.overload.main.core:
             return 1
         rounded = -(-wanted // limits.multiple) * limits.multiple
-        largest = min(limits.max_width or rounded, limits.max_size or rounded)
+        affordable = max(self.widest or rounded, limits.multiple)
+        largest = min(limits.max_width or rounded, limits.max_size or rounded, affordable)
         return limits.width or min(rounded, largest // limits.multiple * limits.multiple)
 
     def excess(self, case: Case) -> str | None:

@@ -36,7 +36,7 @@ _EACH_WAY = 2
 #: Where each call costs a C++ build, one in this many is made.
 _BUILD_STEP = 8
 #: The settings of `compare` that mean nothing where no number is looked at.
-_UNUSED = ("impl_dir", "like", "values_only", "order", "huge")
+_UNUSED = ("impl_dir", "like", "values_only", "order", "huge", "budget")
 
 
 @import_path_restored()

@@ -60,6 +60,9 @@ def compare(
         values_only: Check no derivatives.
         order: 1 checks values and first derivatives only. The default, 2, checks second derivatives too.
         huge: Add one call of over 2^31 elements, to find offsets that wrap.
+        budget: About how many seconds the calls of one implementation of one op may take, in all dtypes together.
+            A slow one gets smaller cases. For each dtype of `impl`, the default is 120, or 25 in
+            Triton's interpreter.
 
     Returns:
         A report, which prints as the command shows it. `passed` is its outcome and `findings` are the faults.
@@ -71,6 +74,8 @@ def compare(
     if inputs is not None:
         if request.huge:
             raise OracleError("--huge adds a generated case, and --inputs takes the place of those; drop one")
+        if request.budget:
+            raise OracleError("--budget scales generated cases down, and --inputs takes the place of those; drop one")
         if request.all:
             raise OracleError("a batch is the input of one op; name it in place of --all")
         return compare_batch(replace(request, generated=False), inputs, keys or {}, isolation, scheduler)

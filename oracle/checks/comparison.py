@@ -13,6 +13,7 @@ from oracle.cases.plan import FIRST_ORDER, Plan
 from oracle.cases.shapes import accumulations, buckets, large_call, structures
 from oracle.cases.variants import variants
 from oracle.cases.workloads import workloads
+from oracle.checks.budget import Budget, usual_seconds
 from oracle.errors import OracleError
 from oracle.expect.verdict import Verdict
 from oracle.judge import parity
@@ -44,16 +45,16 @@ _SHAPE_STEPS = {Cost.NOTHING: (1, 1), Cost.JIT: (1, 4), Cost.BUILD: (6, 24)}
 def run_job(job: Job, observer: Callable[[Graded], None] | None = None) -> Done:
     """Take the `job`'s backend through every case of its op, in its dtype. The `observer` is shown each result."""
     op, tally, template = resolve_op(job.op), Tally(job.like or "", observer), template_of(job)
-    landmarks, started = list[LandmarkResult](), False
+    landmarks, graders = list[LandmarkResult](), []
     for overload in op.overloads:
         try:
-            grader = grader_of(job, overload)
+            graders.append(grader_of(job, overload))
         except NotOffered as reason:
             for quantity in quantities_of(overload, overload.tensors):
                 tally.leave_out(quantity.name, overload.label or op.name, str(reason))
-            continue
+    for grader in graders:
         template = replace(template, runs_on=grader.adapter.runs_on)
-        judge, started = Judge(grader, tally, job.modes, secondary=started), True
+        judge = Judge(grader, tally, job.modes)
         is_open = judge.open(_padded(judge, Plan(judge.scope).plain()))
         if is_open and not job.is_built_in:
             judge.learn_ignored_label()
@@ -62,7 +63,9 @@ def run_job(job: Job, observer: Callable[[Graded], None] | None = None) -> Done:
         if is_open:
             declared = judge.scope.limits.dtypes
             is_lead = job.lead or (bool(declared) and DType.FLOAT32 not in declared)
-            seen = _Comparison(judge, template, is_lead).run(huge=job.huge)
+            seconds = job.budget or (None if job.is_built_in else usual_seconds(grader.adapter))
+            budget = Budget(judge, seconds and seconds / len(graders))
+            seen = _Comparison(judge, template, is_lead, budget).run(huge=job.huge)
             landmarks = landmarks or seen
     return Done(results_of(job, tally, template), landmarks)
 
@@ -70,26 +73,29 @@ def run_job(job: Job, observer: Callable[[Graded], None] | None = None) -> Done:
 class _Comparison:
     """The lead dtype gets every case. Where each shape costs a compilation, the others share the shapes out."""
 
-    def __init__(self, judge: Judge, template: Result, is_lead: bool) -> None:
+    def __init__(self, judge: Judge, template: Result, is_lead: bool, budget: Budget) -> None:
         self._judge, self._template, self._is_lead = judge, template, is_lead
-        self._adapter, self._plan = judge.grader.adapter, Plan(judge.scope)
+        self._adapter, self._budget = judge.grader.adapter, budget
+        self._plan = Plan(replace(judge.scope, widest=budget.widest))
 
     def run(self, *, huge: bool) -> list[LandmarkResult]:
         plan, judge, is_quick = self._plan, self._judge, self._adapter.skips_optimizing
-        numerics = (_padded(judge, case) for case in itertools.chain(plan.numerics(), plan.supplied()))
+        fit = self._budget.fit
+        numerics = fit((_padded(judge, case) for case in itertools.chain(plan.numerics(), plan.supplied())), 0.2)
         self._check(replace(case, unoptimized=is_quick and case.variant is not Variant.PLAIN) for case in numerics)
         seen = self._landmarks()
-        self._check(replace(case, unoptimized=is_quick) for case in self._variety())
+        self._check(replace(case, unoptimized=is_quick) for case in fit(self._variety(), 0.4))
         # float64's points are held far more tightly than any workload is.
         if self._is_lead or judge.scope.dtype is not DType.FLOAT64:
-            for case in workloads(plan):
+            for case in fit(workloads(plan), 0.25):
                 judge.weigh([(judge.check(case), None)])
             judge.conclude()
         if self._is_lead:
-            self._check(large_call(plan))
+            self._check(fit(large_call(plan), 0.03))
             self._close_up()
         if huge:
             self._check(map(self._within_memory, large_call(plan, huge=True)))
+        self._budget.report()
         return seen
 
     def _check(self, cases: Iterable[Case]) -> None:
@@ -145,10 +151,11 @@ class _Comparison:
         unoptimized = self._adapter.skips_optimizing and bool(judge.scope.overload.main.core) and not is_thorough
         units, seen = self._plan.landmark_cases(), list[LandmarkResult]()
         for part in filter(len, (units.take(~units.non_finite), units.take(units.non_finite))):
-            case = self._plan.packed(part, unoptimized=unoptimized)
+            (case,) = self._budget.fit([self._plan.packed(part, unoptimized=unoptimized)], 0.03)
             for graded in judge.check(_padded(judge, case)).values():
                 seen += landmark_results(graded, self._template)
-            if is_thorough and cost is not Cost.BUILD and case.piece is None and not judge.crashed:
+            is_cheap = cost is not Cost.BUILD and self._budget.affords(case, (parity.SHORT + parity.LONG) * 2, 0.03)
+            if is_thorough and is_cheap and case.piece is None and not judge.crashed:
                 self._check_positions(replace(case, modes=FIRST_ORDER))
         return seen
 
@@ -156,7 +163,8 @@ class _Comparison:
         """A line through the landmarks for reports to draw, unless it would need a compilation of its own."""
         line = self._plan.packed(close_up_units(self._plan))
         case = _padded(self._judge, line)
-        if case is not line or line.piece or self._adapter.cost is Cost.NOTHING:
+        is_compiled = case is not line or line.piece or self._adapter.cost is Cost.NOTHING
+        if is_compiled and self._budget.affords(case, 1, 0.03):
             for quantity, graded in self._judge.check(case).items():
                 profiler = self._judge.tally.account(quantity.name).profiler
                 profiler.close_up = profiler.close_up or close_up(graded)

@@ -99,6 +99,13 @@ class Shrinker:
         """
         if self._symptom.cause is Cause.CRASH:
             return self._crashing_unit()
+        try:
+            with guard.time_limit():
+                return self._shrunk(known)
+        except guard.Overdue:
+            return self.best
+
+    def _shrunk(self, known: Iterable[Case]) -> Graded | None:
         if any(self._try(case, final=True) for case in known):
             return self.best
         if (witness := self._search()) and witness.case.unoptimized:

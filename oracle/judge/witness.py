@@ -18,6 +18,7 @@ from oracle.judge.remedies import settling_flags
 from oracle.judge.simpler import is_plain
 from oracle.report.causes import Cause
 from oracle.report.results import Finding
+from oracle.spec import guard
 from oracle.spec.case import Case, Variant
 from oracle.spec.dtypes import Array
 from oracle.spec.literals import compact, source
@@ -70,6 +71,26 @@ def _needs(witness: Graded, diagnosis: Diagnosis) -> frozenset[str]:
 
 def write_up(grader: Grader, witness: Graded, symptom: Symptom, like: str = "") -> Finding:
     """The finding for a shrunk `witness` of the `symptom`. `like` names the backend that it was held against."""
+    try:
+        with guard.time_limit():
+            return _in_full(grader, witness, symptom, like)
+    except guard.Overdue:
+        return _in_brief(grader, witness, symptom)
+
+
+def _in_brief(grader: Grader, witness: Graded, symptom: Symptom) -> Finding:
+    """With the numbers that grading has found, and no further call or exact arithmetic."""
+    case, cause = witness.case.pieces()[0] if witness.case.piece else witness.case, symptom.cause
+    exact, observed, spot = None, witness.defects.get(cause), None
+    if observed is None:
+        exact, observed, spot, _ = _numbers(witness, refined=False)
+    snippet = script(grader.adapter, case, witness.quantity, cause, exact, spot)
+    text, args = f"{cause.text} (not diagnosed within --timeout)", arguments(case, witness.quantity)
+    flags: dict[str, Any] = {"extreme": symptom.extreme, "shared": symptom.shared}
+    return Finding(symptom.verdict, text, cause.value, (), args, exact, observed, snippet, **flags)
+
+
+def _in_full(grader: Grader, witness: Graded, symptom: Symptom, like: str) -> Finding:
     case = witness.case.pieces()[0] if witness.case.piece else witness.case
     diagnosis = Diagnosis(grader, witness, symptom)
     needs = _needs(witness, diagnosis)
@@ -124,8 +145,11 @@ def arguments(case: Case, quantity: Quantity) -> dict[str, Any]:
     }
 
 
-def _numbers(witness: Graded) -> tuple[Any, Any, int | None, Any]:
-    """The exact and observed results, their flat index if they are one element of many, and the `--like` backend's."""
+def _numbers(witness: Graded, *, refined: bool = True) -> tuple[Any, Any, int | None, Any]:
+    """The exact and observed results, their flat index if they are one element of many, and the `--like` backend's.
+
+    If `refined`, the exact result is computed again in high precision where that is affordable.
+    """
     case, quantity, numbers = witness.case, witness.quantity, witness.numbers
     assert numbers is not None
     tensor = shaped_like(case, quantity)
@@ -139,7 +163,9 @@ def _numbers(witness: Graded) -> tuple[Any, Any, int | None, Any]:
     badness = numbers.grades * 2 + (numbers.grades != CONVENTION) * np.arctan(numbers.error)
     row, *place = np.unravel_index(np.argmax(badness), badness.shape)
     is_alone = witness.by_unit and len(case.units) > 1 and case.overload.reduction(case.options) == "none"
-    if observed.size > _SHOWN and is_alone and is_affordable(case.units.take([row])):
+    if not refined:
+        exact = restored(numbers.expected.exact)
+    elif observed.size > _SHOWN and is_alone and is_affordable(case.units.take([row])):
         # Only its own unit needs high precision.
         own = exact_result(case.with_units(case.units.take([row])), quantity).reshape(badness.shape[1:])
         exact = restored(np.broadcast_to(own, badness.shape))

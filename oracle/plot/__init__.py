@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from oracle.plot.style import Picture
 
 #: The settings of `compare` that mean nothing for the plot of one op.
-_UNUSED = ("all", "impl_dir", "strict", "like", "seed", "values_only", "order", "huge")
+_UNUSED = ("all", "impl_dir", "strict", "like", "seed", "values_only", "order", "huge", "budget")
 
 __all__ = ["errors", "heatmap", "landmark", "overview"]
 

@@ -1,6 +1,7 @@
 """What a user asks to have compared, checked before anything runs."""
 
 import importlib.util
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -50,6 +51,8 @@ class Job:
     order: int = 2
     #: Whether to add one call of over 2^31 elements.
     huge: bool = False
+    #: The seconds that its calls may take, if the user has set a budget.
+    budget: float | None = None
 
     @property
     def modes(self) -> tuple[Mode, ...]:
@@ -163,6 +166,7 @@ class Request:
     values_only: bool = False
     order: int = 2
     huge: bool = False
+    budget: float | None = None
     #: Where relative paths start. The default is the current folder.
     root: Path | None = None
     #: False if the cases are the user's own batch.
@@ -234,7 +238,15 @@ class Request:
                 check_generated(each, pins)
         lead = DType.FLOAT32 if DType.FLOAT32 in dtypes else dtypes[0]
         return [
-            Job(op, backend, dtype, lead=dtype is lead, pins=pins, **settings)
+            Job(
+                op,
+                backend,
+                dtype,
+                lead=dtype is lead,
+                pins=pins,
+                budget=self.budget and self.budget / len(dtypes),
+                **settings,
+            )
             for op in named.values()
             for backend in backends
             for dtype in dtypes
@@ -243,6 +255,8 @@ class Request:
     def _job_settings(self) -> dict[str, Any]:
         if self.seed < 0:
             raise OracleError(f"the seed cannot be {self.seed}; use 0 or more")
+        if self.budget is not None and not 0 < self.budget < math.inf:
+            raise OracleError(f"the budget cannot be {self.budget}; give a number of seconds above 0")
         if self.order not in (1, 2):
             raise OracleError(f"the order cannot be {self.order!r}; use 1 or 2, or --values-only for no derivatives")
         like = [str(each) for each in _named_backends(self.like)]

@@ -12,6 +12,7 @@ from oracle.spec.op import Batching, Option, Options, Overload, Scalar, Shape, T
 from oracle.spec.units import Units, flatten, split_shape
 
 _VERBS = {Batching.BROADCAST: "broadcast to", Batching.ONE_AXIS: "have, but for one axis of size 1,"}
+FLATTEN = "flatten (batch, sequence, vocabulary) logits to (rows, vocabulary), and their labels with them"
 _PLACES: dict[object, str] = {class_axis: " at axis 1", along_dim: " at dim"}
 _BATCHES = {Batching.BROADCAST: "broadcasts to the batch", Batching.ONE_AXIS: "the batch; one axis may be 1"}
 
@@ -80,7 +81,7 @@ def shape_violations(overload: Overload, tensors: Mapping[str, Any], options: Op
         if core != wanted or not (own == whole or _broadcasts(tensor.batching, own, whole)):
             verb = _VERBS.get(tensor.batching, "have")
             misplaced = overload.main.axes is class_axis and len(batch) > 1
-            hint = f", as the classes are on axis 1 of {overload.main.name}" if misplaced else ""
+            hint = f", as the classes are on axis 1 of {overload.main.name}; {FLATTEN}" if misplaced else ""
             yield Violation(f"{name}.shape", f"{name} must {verb} the shape {whole + wanted}, not {shape}{hint}")
 
 

@@ -1,5 +1,6 @@
 """What the judge needs from an implementation, and what it gets back."""
 
+import time
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -107,10 +108,16 @@ class Adapter(ABC):
     cost = Cost.NOTHING
     #: Where it runs, for the report.
     runs_on = "cpu"
+    #: Whether an interpreter runs its GPU kernels, and counts their steps for `clock`.
+    is_interpreted = False
     #: False if it has values only, by its nature.
     differentiates = True
     #: Whether an `unoptimized` case is any cheaper.
     skips_optimizing = False
+
+    def clock(self) -> float:
+        """A time in seconds. The difference across a call is what the call costs."""
+        return time.perf_counter()
 
     @abstractmethod
     def supports(self, case: Case) -> bool:

@@ -141,3 +141,24 @@ def test_a_function_of_batch_sequence_vocabulary_logits_is_told_how_to_be_checke
 def test_a_tuple_result_gets_the_remedy():
     (finding,) = oracle.compare("relu", lambda x: (x.relu(), None), dtype="float32").findings
     assert "returns the loss alone" in finding.cause
+
+
+def test_a_finding_names_the_reduction_to_declare():
+    report = oracle.compare(
+        "mse_loss", lambda x, y: ((x - y) ** 2).sum(), dtype="float32", values_only=True, budget=0.1
+    )
+    assert report.findings[0].settled_by == ("--set reduction=sum",)
+
+
+def test_a_slip_on_the_path_for_probabilities_fails():
+    report = oracle.compare(
+        "cross_entropy", mistyped, dtype="float32", values_only=True, limits={"ndim": 2}, budget=0.1
+    )
+    assert any(each.fails and "logsoftmax" in each.cause for each in report.findings)
+
+
+@pytest.mark.parametrize("vocabulary", [4, 5])
+def test_a_batch_of_batch_sequence_vocabulary_logits_is_told_how_to_be_checked(vocabulary):
+    batch = {"input": torch.zeros(2, 4, vocabulary), "target": torch.zeros(2, 4, dtype=torch.int64)}
+    with pytest.raises(oracle.OracleError, match=r"flatten \(batch, sequence, vocabulary\)"):
+        oracle.compare("cross_entropy", backend="torch", inputs=batch)

@@ -177,3 +177,20 @@ def test_a_formula_that_loops_is_stopped(tmp_path):
     command = [*COMPARE[:4], "ops.py:spin", "--impl", "numpy:negative", "--dtype", "float64", "--timeout", "1"]
     ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert ran.returncode == 2 and "formula did not return within 1 s" in ran.stderr
+
+
+SLOW_TO_WRITE_UP = """
+import threading
+import numpy as np
+from oracle.judge import shrink, witness
+
+stall = threading.Event().wait
+shrink.Shrinker._search = witness.Diagnosis = staticmethod(eval("lambda *args: stall()"))  # In no user's file.
+shrink = lambda x: np.where(np.abs(x) < 0.5, 0, x)
+"""
+
+
+def test_a_finding_whose_write_up_runs_out_of_time_is_still_reported(tmp_path):
+    code, result = compared(tmp_path, SLOW_TO_WRITE_UP, "--timeout", "0.5")
+    finding = result["findings"][0]
+    assert code == 1 and "--timeout" in finding["cause"] and (abs(finding["observed"]), finding["exact"]) == (0.5, 0)

@@ -33,6 +33,7 @@ _CHECK_KEYS: dict[str, Any] = {
     "values_only": bool,
     "order": int,
     "huge": bool,
+    "budget": int | float,
 }
 _SPELLINGS = {"ops": "op", "backends": "backend", "impls": "impl", "dtypes": "dtype"}
 

@@ -13,8 +13,9 @@ from oracle.checks.inputs.files import as_native
 from oracle.errors import OracleError, summary, unknown
 from oracle.spec.arguments import bind
 from oracle.spec.case import Case, Regime
+from oracle.spec.constraints import FLATTEN
 from oracle.spec.dtypes import STANDARD, Array, DType
-from oracle.spec.op import Op, Options, Overload, Scalar, Shape, Tensor, parameter_names
+from oracle.spec.op import Op, Options, Overload, Scalar, Shape, Tensor, class_axis, parameter_names
 from oracle.spec.units import COTANGENT, Units, divisor, flatten, split_shape, unflatten
 
 #: Elements of the main tensor in one chunk. The judge's float64 copies of so many stay in the CPU's cache.
@@ -64,6 +65,9 @@ class Batch:
         except OracleError as error:
             shapes = ", ".join(f"{keys.get(name, name)} {values[name].shape}" for name in values if name in tensors)
             raise OracleError(f"the batch ({shapes}) does not fit {op.name}: {error}") from None
+        shape = values[overload.main.name].shape
+        if overload.main.axes is class_axis and len(shape) == 3 and shape[1] == shape[2] > 1:
+            raise OracleError(f"the classes of logits of shape {shape} could be on axis 1 or last; {FLATTEN}")
         return cls(
             overload,
             {name: values[name] for name in bound},

@@ -22,7 +22,7 @@ from oracle.spec.dtypes import DType
 from oracle.spec.op import Op
 
 #: The settings of `compare` that mean nothing where every input is tried.
-_UNUSED = ("all", "impl_dir", "like", "seed", "order", "huge")
+_UNUSED = ("all", "impl_dir", "like", "seed", "order", "huge", "budget")
 
 
 def sweep(
