@@ -11,7 +11,7 @@ from oracle.checks.comparison import run_job
 from oracle.checks.evaluation import Evaluation, evaluate
 from oracle.checks.inputs.jobs import compare_batch
 from oracle.errors import OracleError
-from oracle.ops import OPS
+from oracle.ops import FAMILIES, OPS
 from oracle.report.report import Report
 from oracle.run.dispatch import run_jobs
 from oracle.run.job import report_of
@@ -114,11 +114,12 @@ def eval(
 
 
 def list_ops() -> list[dict[str, Any]]:
-    """List the built-in ops: for each, a dict of its "name", its "aliases" and the "backends" that offer it."""
+    """List the built-in ops: for each, a dict of its "name", "family" and "aliases", and the "backends" with it."""
     backends = [find_backend(name) for name in backend_names()]
     return [
         {
             "name": name,
+            "family": FAMILIES[name],
             "aliases": [*op.aliases],
             "backends": [each.name for each in backends if each.offers(op)],
         }

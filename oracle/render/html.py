@@ -11,7 +11,6 @@ import numpy as np
 from oracle.expect.verdict import Verdict
 from oracle.render.summary import Ending, summary_of
 from oracle.render.templates import asset, templates
-from oracle.render.views import by_op
 from oracle.report.error_profile import EXPONENTS, LEVELS, CloseUp, ErrorProfile, ErrorProfiler, Places, bins_of
 from oracle.report.report import Report
 from oracle.report.results import Result
@@ -28,7 +27,7 @@ _MOST_WITH_LANDMARKS = 12
 def page(ending: Ending) -> str:
     """Of a report, a sweep or a gate's outcome."""
     summary = summary_of(ending)
-    report, ops = summary.report, by_op(summary.report)
+    report, ops = summary.report, summary.report.by_op()
     error_profiles = (
         map(_swept, ending.profiles) if isinstance(ending, Sweep) else (x.error_profile for x in report.results)
     )

@@ -1,205 +1,208 @@
-"""A comparison on one screen."""
+"""A comparison in the terminal. By default it fills at most one screen, and -v shows everything."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import Enum, auto
+from typing import TypeAlias
 
 from rich.console import Group, RenderableType
-from rich.padding import Padding
-from rich.segment import Segment
 from rich.text import Text
 
 from oracle.expect.verdict import Verdict, worst
-from oracle.render.console import STYLES, grid, plain
-from oracle.report.report import FindingGroup, Report
-from oracle.report.results import LandmarkResult, Result, witness
-from oracle.spec.literals import brief
+from oracle.render import grids, outcome
+from oracle.render.console import HEIGHT, STYLES, WIDTH, Verbatim, wrapped
+from oracle.render.facts import Facts, Standing, facts_of
+from oracle.render.wording import MODE_WORDS, counted, onset_words, subject_of
+from oracle.report.ranking import mode_of
+from oracle.report.report import Report
 
-_WORDS = dict(zip(Verdict, ("ok", "conv", "imprec", "LOSSY", "WRONG", "-"), strict=True))
-_LEGEND = "ok accurate · conv convention · imprec imprecise · - not checked"
-_LANDMARKS, _DISAGREEMENTS, _CAUSES = 4, 2, 3
+Lines: TypeAlias = list[Text]
+_BLANK = Text("")
+#: So many failing findings get a line each before any but the first is shown in full.
+_MOST_LISTED = 6
 
 
-def _unique(items: Iterable[Any]) -> list[Any]:
-    return list(dict.fromkeys(items))
+class _Part(Enum):
+    """The parts of the screen beside the findings, which go by their numbers."""
+
+    CHECKED = auto()
+    TABLE = auto()
+    DISAGREEMENTS = auto()
+    GAPS = auto()
 
 
 def render(report: Report, *, verbose: bool = False) -> Group:
-    ops = _unique(result.op for result in report.results)
-    parts: list[RenderableType] = []
-    if len(ops) == 1 or verbose:
-        for op in ops:
-            own = Report(
-                tuple(x for x in report.results if x.op == op), tuple(x for x in report.landmark_results if x.op == op)
-            )
-            parts += [_heading(own), *_verdicts(own.results), plain(_LEGEND, "dim"), *_landmarks(own, verbose)]
-            parts += [*_disagreements(own, verbose), *_left_out(own.results, verbose)]
-    else:
-        parts += [_overview(report), plain(_LEGEND, "dim")]
-    causes = report.causes
-    shown = causes if verbose else causes[: max(_CAUSES, sum(each.finding.fails for each in causes) * (len(ops) > 1))]
-    parts += [Text("")] * bool(shown)
-    for cause in shown:
-        parts += describe(cause, with_op=len(ops) > 1, with_snippet=verbose)
-    return Group(*parts, Text(""), _closing(report, len(causes) - len(shown), verbose))
+    """The `report` on one screen, or if `verbose`, with every table, finding and snippet."""
+    facts = facts_of(report)
+    first = headline(report.exit_code, report, facts)
+    if verbose:
+        return Group(*first, *_everything(report, facts), *closing(facts))
+    last = closing(facts)
+    # Two lines are kept for the blank one before the findings, and for the count of those that are not shown.
+    parts = _fitted(_offers(report, facts), HEIGHT - len(first) - len(last) - 2)
+    shown = [parts[at] for at in range(len(facts)) if parts.get(at)]
+    checked, table, disagreements, gaps = (parts.get(part, []) for part in _Part)
+    findings = [line for lines in shown for line in lines]
+    hidden = [each for at, each in enumerate(facts) if not parts.get(at)]
+    return Group(*first, *checked, *table, *disagreements, _BLANK, *findings, *gaps, more_line(hidden), *last)
 
 
-def _heading(report: Report) -> Text:
-    counts = []
-    for backend in _unique(result.backend for result in report.results):
-        own = [each for each in report.results if each.backend == backend and each.points]
-        if own:
-            points = sum(each.points for each in own if each.quantity == "value")
-            counts.append(f"{backend} ({own[0].runs_on}) {points:,}")
-    return Text.assemble(plain(report.results[0].op, "bold"), plain(f"  points: {', '.join(counts) or 'none'}"))
+def _fitted(offers: Iterable[tuple[_Part | int, Lines]], height: int) -> dict[_Part | int, Lines]:
+    """Take each offer that fits the `height`, in place of any earlier one for the same part."""
+    parts: dict[_Part | int, Lines] = {}
+    for part, lines in offers:
+        if sum(map(len, (parts | {part: lines}).values())) <= height:
+            parts[part] = lines
+    return parts
 
 
-def _cell(verdict: Verdict, width: int = 0) -> Text:
-    return Text(_WORDS[verdict].ljust(width), STYLES[verdict])
+def _offers(report: Report, facts: Sequence[Facts]) -> Iterator[tuple[_Part | int, Lines]]:
+    """Ever fuller forms of each part of the screen, in the order in which they deserve its room."""
+    failing = [at for at, each in enumerate(facts) if each.fails]
+    others = [at for at, each in enumerate(facts) if not (each.fails or each.is_slight)]
+    listed, rest = failing[:_MOST_LISTED], failing[_MOST_LISTED:]
+    is_single = len({result.op for result in report.results}) == 1
+
+    def findings(numbers: Iterable[int], form: Callable[[Facts, Report], Lines]) -> Iterator[tuple[int, Lines]]:
+        return ((at, form(facts[at], report)) for at in numbers)
+
+    def table(rows: int) -> tuple[_Part, Lines]:
+        lines = grids.landmark_table(report, rows) if is_single else _ops_by_verdict(report, rows)
+        return _Part.TABLE, [_BLANK, *lines] if lines else []
+
+    yield _Part.CHECKED, wrapped(outcome.checked_sentence(report, briefly=True), hanging=0, most=3)
+    yield _Part.GAPS, _gaps(report, 1)
+    yield from findings(listed[:1], _briefly)
+    yield table(1 if is_single else 4)
+    yield from findings(listed[1:], _one_line)
+    yield from findings((at for at in listed if not facts[at].flags), _briefly)
+    yield from findings((at for at in others if facts[at].standing is Standing.EXTREME and is_single), _one_line)
+    yield table(2 if is_single else 8)
+    yield _Part.GAPS, _gaps(report, 2)
+    yield from findings(listed, _briefly)
+    yield from findings(listed[:1], describe)
+    yield from findings([*rest, *others[:_MOST_LISTED]], _one_line)
+    yield table(4 if is_single else HEIGHT)
+    yield from findings(listed, describe)
+    yield _Part.DISAGREEMENTS, grids.disagreements(report, 0) if is_single else []
+    yield from findings(others, _briefly)
+    yield _Part.CHECKED, wrapped(outcome.checked_sentence(report), hanging=0, most=3)
+    yield _Part.GAPS, _gaps(report, 4)
+    yield _Part.DISAGREEMENTS, grids.disagreements(report, 2) if is_single else []
+    yield from findings(others, describe)
 
 
-def _verdicts(results: Sequence[Result]) -> Iterator[RenderableType]:
-    """A row per quantity and a column per dtype, for two backends at a time."""
-    found = {(each.backend, each.dtype, each.quantity): each for each in results}
-    backends, dtypes = _unique(each.backend for each in results if each.points), _unique(x.dtype for x in results)
-    for start in range(0, len(backends), 2):
-        columns = [(backend, dtype) for backend in backends[start : start + 2] for dtype in dtypes]
-        names = "".join(f"{backend:{8 * len(dtypes)}}" for backend in backends[start : start + 2])
-        width = max(10, *(len(each.quantity) for each in results)) + 1
-        yield plain(" " * width + names.rstrip(), "bold")
-        yield plain(" " * width + "".join(f"{x.replace('float', 'f'):8}" for _, x in columns).rstrip(), "bold")
-        for quantity in _unique(each.quantity for each in results):
-            cells = [_cell(found[*column, quantity].verdict, 8) for column in columns]
-            yield Text.assemble(plain(f"{quantity:{width}}"), *cells)
-        values = [found[*column, "value"] for column in columns]
-        ulps = "".join(f"{brief(each.max_ulp, digits=2) if each.points else '-':8}" for each in values)
-        yield plain(f"{'value ULPs':{width}}{ulps}", "dim")
+def _everything(report: Report, facts: Sequence[Facts]) -> Iterator[RenderableType]:
+    yield from wrapped(outcome.checked_sentence(report), hanging=0)
+    for own in report.by_op().values():
+        yield from (_BLANK, *grids.verdict_grids(own.results), grids.LEGEND)
+        for lines in (grids.landmark_table(own), grids.disagreements(own)):
+            yield from [_BLANK, *lines] if lines else []
+        yield from (line for sentence in outcome.gap_sentences(own.results) for line in wrapped(sentence, "dim"))
+    yield _BLANK
+    for each in facts:
+        yield from in_detail(each, report)
 
 
-def _overview(report: Report) -> RenderableType:
-    backends = _unique(result.backend for result in report.results)
-    table = grid("", *(f"{backend}\n{kind}" for backend in backends for kind in ("value", "derivs")))
-    cells: dict[str, dict[tuple[str, bool], list[Verdict]]] = {}
-    for each in report.results:
-        cells.setdefault(each.op, {}).setdefault((each.backend, each.quantity != "value"), []).append(each.verdict)
-    for op, row in cells.items():
-        table.add_row(plain(op), *(_cell(worst(row.get((x, kind), ()))) for x in backends for kind in (False, True)))
-    return table
+def headline(exit_code: int, report: Report, facts: Sequence[Facts]) -> Lines:
+    """The answer: the outcome for the `exit_code`, what the `report` is of, and what its `facts` come to."""
+    word = outcome.OUTCOMES[exit_code]
+    lines = wrapped(f"{word} {outcome.title(report)}: {outcome.findings_sentence(facts)}", most=3)
+    lines[0].stylize("bold red" if exit_code else "bold green", 0, len(word))
+    return lines
 
 
-def lead_landmarks(landmark_results: Sequence[LandmarkResult]) -> list[LandmarkResult]:
-    dtypes = _unique(landmark_result.dtype for landmark_result in landmark_results)
-    return [
-        landmark_result
-        for landmark_result in landmark_results
-        if landmark_result.dtype == ("float32" if "float32" in dtypes else dtypes[0])
-    ]
+def closing(facts: Sequence[Facts]) -> Lines:
+    """The flags that declare all of the `facts` that may be meant. They share a line wherever one can hold them."""
+    words, flags = outcome.settling_line(facts)
+    if len(line := " ".join([words, *flags])) <= WIDTH:
+        return wrapped(line, "bold") if flags else []
+    return [Text(words, "bold"), *wrapped(" ".join(flags), "bold", indent=2, most=4)]
 
 
-def _landmarks(report: Report, verbose: bool) -> Iterator[RenderableType]:
-    if not (landmark_results := lead_landmarks(report.landmark_results)):
-        return
-    quantities = [
-        each
-        for each in _unique(landmark_result.quantity for landmark_result in landmark_results)
-        if not each.startswith("hess")
-    ]
-    backends = _unique(landmark_result.backend for landmark_result in landmark_results)
-    found = {
-        (landmark_result.at, landmark_result.quantity, landmark_result.backend): landmark_result
-        for landmark_result in landmark_results
-    }
-    names = [pair.partition("=")[0] for pair in landmark_results[0].at.split()]
-    headers = [f"{each.partition(':')[0] * (x == 'exact')}\n{x}" for each in quantities for x in ("exact", *backends)]
-    table = grid(f"{landmark_results[0].dtype} at\n{', '.join(names)}", *headers, right=range(1, len(headers) + 1))
-    table.padding = (0, 0, 0, 1)
-    for at in _unique(landmark_result.at for landmark_result in landmark_results)[: None if verbose else _LANDMARKS]:
-        cells = [plain(", ".join(pair.partition("=")[2] for pair in at.split()))]
-        for quantity in quantities:
-            row = [found.get((at, quantity, backend)) for backend in backends]
-            known = next((each for each in row if each), None)
-            cells.append(Text("-" if known is None else "open" if known.open else brief(known.exact, digits=3)))
-            cells += [Text(brief(x.observed, digits=3), STYLES[x.verdict]) if x else Text("-") for x in row]
-        table.add_row(*cells)
-    yield Text("")
-    yield table
+def more_line(hidden: Sequence[Facts]) -> Text:
+    """What -v adds, with a count of the `hidden` findings."""
+    if not hidden:
+        return Text("-v adds all tables, and a snippet for each finding.", "dim")
+    failing = sum(each.fails for each in hidden)
+    count = counted(len(hidden), "slight finding" if all(each.is_slight for each in hidden) else "more finding")
+    return Text(f"-v adds {count}{f' ({failing:,} failing)' if failing else ''}, all tables and the snippets.", "dim")
 
 
-def _disagreements(report: Report, verbose: bool) -> Iterator[RenderableType]:
-    if len(_unique(landmark_result.backend for landmark_result in report.landmark_results)) < 2:
-        return
-    groups = list(
-        Report(
-            (), tuple(report.landmark_results if verbose else lead_landmarks(report.landmark_results))
-        ).disagreements()
-    )
-    groups.sort(key=lambda group: (-worst(each.verdict for each in group).rank, group[0].quantity != "value"))
-    shown = groups[: None if verbose else _DISAGREEMENTS]
-    yield Text("")
-    yield Text(f"The backends disagree on {len(groups)} landmark results{':' if groups else '.'}", "bold")
-    for group in shown:
-        results = ", ".join(f"{each.backend} {brief(each.observed, digits=3)}" for each in group)
-        yield plain(f"  {group[0].dtype} {group[0].quantity} at {group[0].at}: {results}")
+def _heading(facts: Facts, report: Report, text: str, most: int | None) -> Lines:
+    """The `text` after the verdict, which is in capitals if it fails, and the names that tell findings apart."""
+    verdict = facts.finding.verdict
+    label = verdict.upper() if facts.fails else "extreme" if facts.standing is Standing.EXTREME else verdict
+    names = [facts.group.result.op] if len({each.op for each in report.results}) > 1 else []
+    names += [facts.subject] if len({each.backend for each in report.results}) > 1 else []
+    shared = f"({facts.why})" if facts.standing is Standing.SHARED else ""
+    lines = wrapped(f"{' '.join(filter(None, [label, ' on '.join(names), shared]))}: {text}", most=most)
+    lines[0].stylize(STYLES[verdict], 0, len(label))
+    return lines
 
 
-def _left_out(results: Sequence[Result], verbose: bool) -> Iterator[RenderableType]:
-    for backend in _unique(result.backend for result in results):
-        own = [result for result in results if result.backend == backend]
-        gaps: dict[str, str] = {}
-        for result in own:
-            for what, why in result.uncovered.items():
-                gaps.setdefault(str(result.dtype) if what == "this dtype" else what, why)
-        if gaps and not any(result.points for result in own):
-            yield plain(f"Not checked: {next(iter(gaps.values()))}.", "dim")
-        elif gaps:
-            by_reason: dict[str, list[str]] = {}
-            for what, why in gaps.items():
-                by_reason.setdefault("not offered" if why == f"takes no {what}" else why, []).append(what)
-            cut = None if verbose else 72
-            texts = [f"{', '.join(whats)} ({why[:cut]}{'…' * (why[:cut] != why)})" for why, whats in by_reason.items()]
-            yield plain(f"Not checked on {backend}: {'; '.join(texts)}.", "dim")
+def _one_line(facts: Facts, report: Report) -> Lines:
+    result = facts.group.result
+    where = f"{result.dtype} {MODE_WORDS[mode_of(result.quantity)]}"
+    if facts.finding.extreme:
+        return _heading(facts, report, f"{onset_words(facts.finding)}, in the {where}", 1)
+    if facts.size:
+        return _heading(facts, report, f"the {where} is {facts.size.partition(', where ')[0]}", 1)
+    is_numeric = not isinstance(facts.finding.observed, str)
+    return _heading(facts, report, f"{facts.title}, in the {where}" if is_numeric else facts.title, 1)
 
 
-def describe(cause: FindingGroup, *, with_op: bool = False, with_snippet: bool = False) -> Iterator[RenderableType]:
-    result, finding = cause.result, cause.finding
-    label = (
-        _WORDS[finding.verdict]
-        if finding.fails and finding.verdict in (Verdict.WRONG, Verdict.LOSSY)
-        else str(finding.verdict)
-    )
-    who = f"{result.op} on " * with_op + result.backend + " (shared)" * finding.shared
-    who += " (fails)" * (finding.fails and label != _WORDS[finding.verdict])
-    who += " (extreme)" if finding.extreme else ""
-    yield Text.assemble((label, STYLES[finding.verdict]), plain(f" {who}: ", "bold"), plain(finding.cause))
-    yield Padding(plain(witness(result, finding)), (0, 0, 0, 2))
-    if len(cause.members) > 1:
-        kinds = (
-            cause.quantities if len(cause.quantities) < 4 else _unique(x.partition(":")[0] for x in cause.quantities)
-        )
-        dtypes = "every dtype" if len(cause.dtypes) == 4 else ", ".join(cause.dtypes)
-        yield Padding(plain(f"in {', '.join(kinds)}; {dtypes}", "dim"), (0, 0, 0, 2))
-    if finding.fails and finding.remedy:
-        yield Padding(plain(f"try: {finding.remedy}"), (0, 0, 0, 2))
-    if finding.fails and finding.settled_by:
-        yield Padding(plain(f"if it is meant so: {' '.join(finding.settled_by)}"), (0, 0, 0, 2))
-    if with_snippet:
-        # Never wrapped, so that it can be copied.
-        yield _Verbatim(f"\n{finding.repro}")
+def _briefly(facts: Facts, report: Report) -> Lines:
+    return describe(facts, report, briefly=True)
 
 
-class _Verbatim:
-    def __init__(self, text: str) -> None:
-        self._text = plain(text).plain
+def describe(facts: Facts, report: Report, *, briefly: bool = False) -> Lines:
+    """One finding of the `report` in a few lines: its cause, witness, source line and remedy.
 
-    def __rich_console__(self, *_: object) -> Iterator[Any]:
-        yield Segment(self._text + "\n")
+    Unless `briefly`, the cause is explained, and a line says how widespread it is.
+    """
+    if facts.standing is Standing.EXTREME:
+        return _one_line(facts, report)
+    lines = _heading(facts, report, facts.size or facts.title if briefly else facts.cause, 3)
+    lines += wrapped(facts.witness, indent=2, hanging=4, most=3)
+    lines += [] if briefly else wrapped(facts.extent, "dim", indent=2, hanging=4, most=2)
+    lines += wrapped(facts.finding.source, indent=2, hanging=4, most=2)
+    if facts.remedy and (facts.fails or not briefly):
+        lines += wrapped(f"try: {facts.remedy}", indent=2, hanging=4, most=3)
+    return lines
 
 
-def _closing(report: Report, hidden: int, verbose: bool) -> Text:
-    failing = sum(cause.finding.fails for cause in report.causes)
-    word, style = [("PASSED", "bold green"), ("FAILED", "bold red"), ("NOT CHECKED", "bold red")][report.exit_code]
-    notes = [f"{failing} failing cause{'s' * (failing != 1)}."] * bool(failing) + [f"{hidden} more not shown."] * bool(
-        hidden
-    )
-    if report.causes and not verbose:
-        notes.append("-v adds snippets.")
-    return Text.assemble((word, style), " ", " ".join(notes))
+def in_detail(facts: Facts, report: Report) -> Iterator[RenderableType]:
+    """One finding of the `report` with all its facts and its snippet."""
+    yield from _heading(facts, report, facts.cause, None)
+    for text in (facts.witness, *(f"{label}: {text}" for label, text in facts.details())):
+        yield from wrapped(text, indent=2, hanging=4)
+    yield Verbatim(facts.finding.repro)
+
+
+def _gaps(report: Report, most: int) -> Lines:
+    """What was left out, in the `most` lines. The reasons go first if it does not all fit."""
+    in_full = wrapped(" ".join(outcome.gap_sentences(report.results)), "dim")
+    if len(in_full) <= most and all(line.cell_len <= WIDTH for line in in_full):
+        return in_full
+    is_several, parts = len({each.backend for each in report.results}) > 1, []
+    for subject, own in outcome.gaps(report.results):
+        names = ", ".join(dict.fromkeys(name for names in own.values() for name in names))
+        parts.append(f"{names} on {subject}" if is_several else names)
+    return wrapped(f"Not checked: {'; '.join(parts)}.", "dim", most=most)
+
+
+def _ops_by_verdict(report: Report, most: int) -> Lines:
+    """For each backend, how many ops have each verdict, and those that are wrong or lossy in the `most` lines."""
+    verdicts: dict[str, dict[str, list[Verdict]]] = {}
+    for result in (each for each in report.results if each.points or each.findings):
+        own = verdicts.setdefault(subject_of(result), {}).setdefault(result.op, [Verdict.ACCURATE])
+        own += [each.verdict for each in result.findings if not each.extreme]
+    lines: Lines = []
+    for subject, ops in verdicts.items():
+        worst_of = {op: worst(own) for op, own in ops.items()}
+        kinds = sorted(set(worst_of.values()), key=lambda verdict: -verdict.severity)
+        named = {kind: [op for op in ops if worst_of[op] is kind] for kind in kinds}
+        counts = ", ".join(f"{len(names)} {kind}" for kind, names in named.items())
+        faulty = [f"{x.capitalize()}: {', '.join(named[x])}." for x in (Verdict.WRONG, Verdict.LOSSY) if x in named]
+        lines += wrapped(" ".join([f"{subject} on ordinary inputs: {counts}.", *faulty]), most=most)
+    return lines

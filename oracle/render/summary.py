@@ -1,7 +1,7 @@
 """What the HTML page and the notebook show of a comparison, a sweep or a gate."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from oracle.checks.gate.report import GateReport
@@ -46,6 +46,4 @@ def summary_of(ending: Ending) -> Summary:
 
 
 def _sweep_blocks(swept: Sweep) -> list[Table | str]:
-    """Without the findings and the closing line, which are shown as for any report."""
-    results = tuple(replace(result, findings=()) for result in swept.results)
-    return list(blocks_of(sweep.render(replace(swept, report=replace(swept.report, results=results)))))[:-1]
+    return list(blocks_of(sweep.tables(swept)))

@@ -1,4 +1,4 @@
-"""A sweep on one screen."""
+"""A sweep in the terminal."""
 
 import itertools
 import math
@@ -11,7 +11,10 @@ from rich.text import Text
 
 from oracle.expect.verdict import Verdict
 from oracle.render.console import STYLES, grid, plain
-from oracle.render.report import _closing, describe
+from oracle.render.facts import facts_of
+from oracle.render.outcome import gap_sentences
+from oracle.render.report import closing, describe, headline, in_detail, more_line
+from oracle.render.wording import quantity_words, subject_of
 from oracle.report.results import Result
 from oracle.report.sweep import Binade, Profile, Stretch, Sweep
 from oracle.spec.literals import brief
@@ -22,6 +25,18 @@ _RANGES, _BINADES, _CAUSES = 3, 3, 3
 
 
 def render(sweep: Sweep, *, verbose: bool = False) -> Group:
+    """The `sweep`'s outcome, findings and tables. If `verbose`, with every range, binade and snippet."""
+    report = sweep.report
+    facts = facts_of(report)
+    parts: list[RenderableType] = [*headline(sweep.exit_code, report, facts), Text("")]
+    parts += tables(sweep, verbose=verbose).renderables
+    for each in facts if verbose else facts[:_CAUSES]:
+        parts += in_detail(each, report) if verbose else describe(each, report)
+    return Group(*parts, *([] if verbose else [more_line(facts[_CAUSES:])]), *closing(facts))
+
+
+def tables(sweep: Sweep, *, verbose: bool = False) -> Group:
+    """For each backend and dtype of the `sweep`, its histogram, ranges and worst binades, or all if `verbose`."""
     parts: list[RenderableType] = []
     pins = " ".join(f"{name}={value}" for name, value in sweep.report.environment.get("set", {}).items())
     pairs = zip(sweep.results, sweep.profiles, strict=True)
@@ -30,25 +45,22 @@ def render(sweep: Sweep, *, verbose: bool = False) -> Group:
         parts.append(_heading(*columns[0], pins))
         if graded := [each for each in columns if each[0].points]:
             parts += [_summary(graded), *_ranges(graded, verbose), *_binades(graded, verbose)]
-        parts += [*_left_out(columns), Text("")]
-    causes = sweep.report.causes
-    shown = causes if verbose else causes[:_CAUSES]
-    for cause in shown:
-        parts += describe(cause, with_snippet=verbose)
-    return Group(*parts, *[Text("")] * bool(shown), _closing(sweep.report, len(causes) - len(shown), verbose))
+        gaps = gap_sentences([result for result, _ in columns])
+        parts += [*(plain(sentence, "dim") for sentence in gaps), Text("")]
+    return Group(*parts)
 
 
 def _heading(result: Result, profile: Profile, pins: str) -> Text:
     noun = "pairs" if len(profile.swept) > 1 else "inputs"
     return Text.assemble(
         plain(f"{result.op} {pins}".strip(), "bold"),
-        plain(f" on {result.backend} ({result.runs_on}): {result.points:,} {result.dtype} {noun}"),
+        plain(f" on {subject_of(result)} ({result.runs_on}): {result.points:,} {result.dtype} {noun}"),
     )
 
 
 def _summary(columns: Columns) -> RenderableType:
     """The verdicts, and the histogram without its empty bins."""
-    table = grid("", *(result.quantity for result, _ in columns), right=range(1, len(columns) + 1))
+    table = grid("", *(quantity_words(result.quantity) for result, _ in columns), right=range(1, len(columns) + 1))
     table.add_row("verdict", *(Text(str(result.verdict), STYLES[result.verdict]) for result, _ in columns))
     table.add_row("worst ULPs", *(brief(result.max_ulp, digits=3) for result, _ in columns))
     below = 0.0
@@ -81,9 +93,11 @@ def _ranges(columns: Columns, verbose: bool) -> Iterator[RenderableType]:
         for verdict, stretches in profile.ranges.items():
             if verbose or verdict != Verdict.ACCURATE:
                 shown = stretches if verbose or len(stretches) <= _RANGES else _hulls(stretches)
-                where = ", ".join("some of " * (not each.solid) + _interval(each, result) for each in shown)
+                where = ", ".join(("" if each.solid else "some of ") + _interval(each, result) for each in shown)
                 count = f"{sum(each.points for each in stretches):,}"
-                table.add_row(plain(result.quantity), Text(verdict, STYLES[Verdict(verdict)]), count, plain(where))
+                table.add_row(
+                    plain(quantity_words(result.quantity)), Text(verdict, STYLES[Verdict(verdict)]), count, plain(where)
+                )
     if table.rows:
         yield from (Text(""), table)
 
@@ -96,12 +110,6 @@ def _binades(columns: Columns, verbose: bool) -> Iterator[RenderableType]:
             ulps = Text(brief(each.max_ulp, digits=3), STYLES[each.verdict])
             at = ", ".join(brief(value, result.dtype) for value in each.at.values())
             span = f"[{brief(each.low, digits=3)}, {brief(each.high, digits=3)}]"
-            table.add_row(plain(result.quantity), plain(span), ulps, plain(at))
+            table.add_row(plain(quantity_words(result.quantity)), plain(span), ulps, plain(at))
     if table.rows:
         yield from (Text(""), table)
-
-
-def _left_out(columns: Columns) -> Iterator[RenderableType]:
-    gaps = dict.fromkeys(f"{what} ({why})" for result, _ in columns for what, why in result.uncovered.items())
-    if gaps:
-        yield plain(f"Not checked: {'; '.join(gaps)}.", "dim")

@@ -60,15 +60,6 @@ class Overview:
         return cls(columns, rows)
 
 
-def by_op(report: Report) -> dict[str, Report]:
-    parts: dict[str, tuple[list[Result], list[LandmarkResult]]] = {result.op: ([], []) for result in report.results}
-    for result in report.results:
-        parts[result.op][0].append(result)
-    for landmark_result in report.landmark_results:
-        parts[landmark_result.op][1].append(landmark_result)
-    return {op: Report(tuple(results), tuple(landmark_results)) for op, (results, landmark_results) in parts.items()}
-
-
 def _runs(results: Iterable[Result]) -> list[Column]:
     pairs = dict.fromkeys((result.backend, str(result.dtype)) for result in results)
     return [Column(f"{backend}\n{dtype}", backend, dtype) for backend, dtype in pairs]

@@ -99,6 +99,8 @@ class Result:
     uncovered: Mapping[str, str] = field(default_factory=dict)
     runs_on: str = "cpu"
     workloads: tuple[WorkloadError, ...] = ()
+    #: The own name of the user's function, where the backend is one.
+    function: str = ""
     #: For drawing. It is left out of the JSON.
     error_profile: ErrorProfile | None = field(default=None, compare=False, repr=False)
 

@@ -89,7 +89,9 @@ def _like(job: Job, op: Op, overload: Overload) -> Adapter | None:
 
 def template_of(job: Job) -> Result:
     """What all results of the `job` have in common."""
-    return Result(job.op_name, job.backend_name, job.dtype, "", Verdict.UNCOVERED)
+    given = job.backend.function if isinstance(job.backend, Implementation) else ""
+    function = given.rpartition(":")[2] if isinstance(given, str) else getattr(given, "__name__", type(given).__name__)
+    return Result(job.op_name, job.backend_name, job.dtype, "", Verdict.UNCOVERED, function=function)
 
 
 def results_of(job: Job, tally: Tally, template: Result) -> list[Result]:

@@ -5,13 +5,10 @@ from typing import Any
 
 from oracle.api import compare
 from oracle.errors import OracleError
-from oracle.render.console import printable
+from oracle.render.console import abridged, printable
+from oracle.render.facts import facts_of
 from oracle.report.report import Report
-from oracle.report.results import witness
 from oracle.spec.op import Op
-
-#: A longer line holds a large tensor.
-_LONGEST_LINE = 2000
 
 
 def assert_matches(function: Callable[..., Any] | str, op: Op | str | Sequence[Op | str], **settings: Any) -> Report:
@@ -47,25 +44,6 @@ def assert_passed(report: Report) -> Report:
     if report.exit_code == 2:
         raise OracleError(report.problem)
     if not report.passed:
-        raise AssertionError(abridged(_explained(report)))
+        explained = "\n".join(each.as_text() for each in facts_of(report) if each.fails)
+        raise AssertionError(abridged(printable(explained)))
     return report
-
-
-def abridged(text: str) -> str:
-    """The `text` with each line that would flood a log cut short."""
-    note = "  # ... cut short; the finding's `repro` has all of it"
-    return "\n".join(line if len(line) <= _LONGEST_LINE else line[:100] + note for line in text.split("\n"))
-
-
-def _explained(report: Report) -> str:
-    blocks = []
-    for cause in report.causes:
-        result, finding = cause.result, cause.finding
-        if finding.fails:
-            lines = [
-                f"{result.op} on {result.backend} is {finding.verdict}: {finding.cause}",
-                f"  {witness(result, finding)}",
-                f"  in {', '.join(cause.quantities)}; {', '.join(cause.dtypes)}",
-            ]
-            blocks.append("\n".join([*lines, "", finding.repro]))
-    return printable("\n".join(blocks))

@@ -13,10 +13,9 @@ from oracle.checks.gate.rules import dropped
 from oracle.checks.gate.runs import Key
 from oracle.checks.gate.standard import Standard
 from oracle.errors import OracleError
-from oracle.render.console import printable
+from oracle.render.console import abridged, printable
 from oracle.render.gate import details
 from oracle.run.dispatch import run_jobs
-from oracle.testing.assertions import abridged
 
 
 class Checks(pytest.Collector):

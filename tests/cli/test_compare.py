@@ -36,7 +36,7 @@ def test_torch_and_jax_pass_on_one_screen_with_many_points(default_run):
     ran, document = default_run
     assert ran.returncode == 0
     lines = ran.stdout.splitlines()
-    assert len(lines) <= 44 and max(map(len, lines)) <= 80
+    assert len(lines) <= 24 and max(map(len, lines)) <= 80
     assert next(line for line in lines if line[:1] in "-0123456789" and line).startswith("0, 0")
     results = document["results"]
     assert document["schema"] == 1 and "wrong" not in {each["verdict"] for each in results}

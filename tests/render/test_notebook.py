@@ -50,7 +50,7 @@ def test_a_sweep_shows_its_histogram_and_its_finding(swept):
 
 def test_a_gate_shows_what_is_new(tmp_path):
     config = tmp_path / "gate.toml"
-    check = 'op = "bce_with_logits"\nimpl = "tests.render.subjects:abs_form"\ndtype = "float32"'
+    check = 'op = "bce_with_logits"\nimpl = "tests.render.subjects:abs_overload"\ndtype = "float32"'
     config.write_text(f"[[tool.oracle.check]]\n{check}\n")
     outcome = oracle.gate(config)
     assert shown(outcome).startswith("FAILED 1 change")

@@ -16,10 +16,10 @@ def test_a_failure_holds_the_witness_and_a_snippet_that_runs(run_snippet):
         return x.clamp(min=0) - x * y + (-x.abs()).exp().log1p()
 
     with pytest.raises(
-        AssertionError, match=r"false kink(.|\n)*grad:input at input=\[0\] target=\[0\].* is 1, exact 0\.5"
+        AssertionError, match=r"false kink(.|\n)*gradient of input at input=\[0\] target=\[0\].* is 1, exact 0\.5"
     ) as caught:
         assert_matches(kinked, "bce_with_logits", dtype="float32")
-    snippet = str(caught.value).split("\n\n", 1)[1].split("\nbce_with_logits on impl")[0]
+    snippet = str(caught.value).split("\n\n", 1)[1].split("\nbce_with_logits on kinked")[0]
     assert run_snippet(snippet) == {"observed": [1], "exact": [0.5]}
 
 

@@ -40,7 +40,7 @@ def test_the_json_has_compare_s_shape_and_the_profile(sweep):
 def test_the_screen_shows_the_histogram_and_what_was_not_checked(sweep):
     ran = sweep("right")
     assert ran.code == 0
-    for text in ("129 float16 inputs", "up to 0.5 ULPs", "Not checked: grad:input", "PASSED"):
+    for text in ("129 float16 inputs", "up to 0.5 ULPs", "Not checked on right: gradient of input", "PASSED"):
         assert text in ran.out
 
 
