@@ -2,15 +2,15 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from oracle.adapters import state
 from oracle.adapters.callee import Callee
 from oracle.adapters.framework import Call, Framework, raising_module
+from oracle.adapters.loading import running
 from oracle.adapters.measurement import Measurement, all_gradients, measurement_of
 from oracle.adapters.snippet import snippet_of
 from oracle.errors import OracleError
@@ -124,8 +124,7 @@ class _Calls:
 
     def observe(self) -> Observation:
         framework, case = self._framework, self._case
-        modules = self._callee.modules.active() if self._callee.modules else nullcontext()
-        with modules, state.applied(self._callee.state), framework.running(case):
+        with running(self._callee), framework.running(case):
             self._source, call = self._callee.bound(case)
             call = framework.wrap(call, case, self._source)
             self._call = self._copying(call) if self._copying else call

@@ -36,6 +36,13 @@ class Loaded:
     modules: OwnModules | None = None
 
 
+@contextlib.contextmanager
+def running(owner: Any) -> Iterator[None]:
+    """The context in which a user's function is called: the `modules` and the `state` that its `owner` holds."""
+    with owner.modules.active() if owner.modules else contextlib.nullcontext(), state.applied(owner.state):
+        yield
+
+
 @dataclass(frozen=True)
 class _Import:
     module: ModuleType

@@ -40,6 +40,8 @@ class Implementation(Backend):
     pins: Mapping[str, Scalar] = field(default_factory=dict)
     #: Where a module is looked for first. The default is the current folder.
     root: Path | None = None
+    #: If the function is a wrapper that this package wrote: the user's own, which shows its framework.
+    original: Any = None
 
     def __post_init__(self) -> None:
         if self.framework is not None:
@@ -62,11 +64,16 @@ class Implementation(Backend):
         overloads = declared.overloads_of(op)
         if overload not in overloads:
             return None
+        if op.adapt:
+            adapted, own = op.adapt(loaded, overload, self.rename, self.pins), {*overload.tensors, *overload.options}
+            pins = {name: value for name, value in self.pins.items() if name in own}
+            direct = replace(self, rename={}, pins=pins, limits=declared, original=loaded.value)
+            return direct.adapter_of(adapted, replace(op, adapt=None), overload, device)
 
         def trial_of(overload: Overload) -> Trial:
             def by(callee: Callee) -> Trial:
                 offer = Offer(callee.accepts, callee.always, {}, declared.for_overload(overload))
-                return self._infer(overload, callee, offer, device, loaded.value)
+                return self._infer(overload, callee, offer, device, self.original or loaded.value)
 
             return by(_without_unknown_keywords(self._callee(op, overload, loaded), by))
 

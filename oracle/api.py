@@ -9,7 +9,7 @@ from oracle.checks.evaluation import Evaluation
 from oracle.checks.gate.api import diff, gate
 from oracle.checks.generate import generate
 from oracle.checks.sweep.api import sweep
-from oracle.definitions.formula import LOGITS, define, relative_to, row
+from oracle.definitions.formula import LOGITS, define, relative_to, row, shared
 from oracle.errors import OracleError
 from oracle.expect.verdict import Verdict
 from oracle.report.report import Report
@@ -68,6 +68,7 @@ __all__ = [
     "list_ops",
     "relative_to",
     "row",
+    "shared",
     "show",
     "sweep",
 ]

@@ -53,6 +53,8 @@ class Plan:
 
     def plain(self) -> Case:
         """An ordinary call, to learn what is offered at all."""
+        if self.overload.whole:
+            return self.overload.whole.plain(self)  # type: ignore[no-any-return]
         return self.shaped(self.sampler("plain"), self.overload.batch(4))
 
     def landmark_cases(self) -> Units:

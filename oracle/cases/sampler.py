@@ -30,7 +30,8 @@ class Sampler:
     @cached_property
     def sizes(self) -> dict[str, int]:
         """The size of each core axis, by letter."""
-        return {**self.scope.overload.core_sizes(self.scope.width(self.width)), **self.chosen_sizes}
+        overload = self.scope.overload
+        return overload.with_output_sizes({**overload.core_sizes(self.scope.width(self.width)), **self.chosen_sizes})
 
     @cached_property
     def tensors(self) -> list[Tensor]:

@@ -10,12 +10,24 @@ from oracle.adapters.registry import backend_names, find_backend
 from oracle.checks.comparison import run_job
 from oracle.checks.evaluation import Evaluation, evaluate
 from oracle.checks.inputs.jobs import compare_batch
+from oracle.definitions.definition import Definition
+from oracle.definitions.function.op import FunctionOp
 from oracle.errors import OracleError
 from oracle.ops import FAMILIES, OPS
 from oracle.report.report import Report
 from oracle.run.dispatch import run_jobs
 from oracle.run.job import report_of
-from oracle.run.request import Impl, Names, Request, checked_device, listed, resolve_backend, resolve_op
+from oracle.run.request import (
+    Function,
+    Impl,
+    Names,
+    Request,
+    checked_device,
+    listed,
+    names_a_file,
+    resolve_backend,
+    resolve_op,
+)
 from oracle.run.workers import Isolation
 from oracle.spec.arguments import case_from
 from oracle.spec.dtypes import DType
@@ -24,7 +36,7 @@ from oracle.spec.op import Op
 
 @import_path_restored()
 def compare(
-    op: Op | str | Sequence[Op | str] | None = None,
+    op: Op | Function | Sequence[Op | str] | None = None,
     impl: Impl = None,
     *,
     inputs: str | Path | Mapping[str, Any] | None = None,
@@ -37,6 +49,8 @@ def compare(
 
     Args:
         op: What should be computed: a name from `list_ops`, "FILE.py:NAME", an `Op`, or a list of those.
+            Or a plain torch or JAX function or an `nn.Module`, whose exact meaning is then the definition. With no
+            `impl`, it is itself what is checked.
         impl: Your function, "FILE.py:FUNC" or "MODULE:FUNC". A list checks several.
         inputs: Your own batch, in place of the generated cases: a file of tensors, or a mapping of them.
         keys: The batch's names for the op's arguments, as in {"input": "logits"}.
@@ -47,11 +61,14 @@ def compare(
     Keyword Args:
         backend: Libraries to check, by name. The default is torch and jax, or none beside `impl`.
         dtype: One or more of float16, bfloat16, float32 and float64. The default is all four.
+        example: The arguments of a function that is the definition: a dict by name, a tuple, a file of tensors, or
+            "FILE.py:FUNC" that returns them.
+        domains: In place of what is guessed from the example, as in {"p": oracle.PROBABILITY, "x": (0, 9)}.
         all: Check every op that the backends offer.
         impl_dir: A folder of ATen kernels in BackendBench's layout, in place of `impl`.
         device: "cpu" or "cuda".
         strict: Fail on every finding, `imprecise` ones too.
-        like: A backend whose conventions must be matched, and whose own faults are excused.
+        like: A backend or a function whose conventions must be matched, and whose own faults are excused.
         seed: Chooses the random cases. The edge cases stay.
         set: Options to hold at one value, or tensors to fill with one, as in {"reduction": "sum"}.
         framework: The framework that `impl` is written in, where that cannot be inferred.
@@ -86,7 +103,7 @@ def compare(
 
 @import_path_restored()
 def eval(
-    op: Op | str,
+    op: Op | Function,
     /,
     *,
     dtype: Any = "float64",
@@ -94,22 +111,28 @@ def eval(
     impl: Impl = None,
     framework: str | None = None,
     device: str | None = None,
+    example: Any = None,
     **arguments: Any,
 ) -> Evaluation:
     """Compute the exact value, gradients and second derivatives of one call.
 
     Args:
-        op: A name from `list_ops`, "FILE.py:NAME", or an `Op`.
+        op: A name from `list_ops`, "FILE.py:NAME", an `Op`, or a plain torch or JAX function.
         dtype: The inputs are rounded to it first.
         backend, impl, framework, device: As for `compare`. Their results are shown beside the exact ones.
+        example: For a function, the arguments that `arguments` leave out, as for `compare`.
         **arguments: The op's own arguments, as numbers, lists or tensors.
 
     Returns:
         The results by quantity, as in `result["grad:input"]`.
     """
-    found = resolve_op(op)
+    if callable(op) or names_a_file(op):
+        found, arguments = Definition(op, example).of_call(arguments)  # type: ignore[arg-type]
+    else:
+        found = resolve_op(op)
     case = case_from(found, arguments, DType.parse(dtype))
-    backends = Request(op, impl, backend, framework=framework).backends() if listed(backend) or impl else []
+    is_asked = listed(backend) or impl or isinstance(found, FunctionOp)
+    backends = Request(found, impl, backend, framework=framework).backends() if is_asked else []
     return evaluate(found, case, [resolve_backend(each) for each in backends], checked_device(device))
 
 
@@ -127,6 +150,15 @@ def list_ops() -> list[dict[str, Any]]:
     ]
 
 
-def show(op: Op | str) -> Op:
-    """Find the `op` by its name or "FILE.py:NAME". The result displays its formula, arguments and landmarks."""
-    return resolve_op(op)
+@import_path_restored()
+def show(op: Op | Function, *, example: Any = None, domains: Mapping[str, Any] | None = None) -> Op:
+    """Find an op. The result displays its formula, arguments and landmarks.
+
+    Args:
+        op: A name from `list_ops`, "FILE.py:NAME", or a plain torch or JAX function.
+        example, domains: For a function, as for `compare`.
+
+    Returns:
+        The op, which every other function takes in place of a name.
+    """
+    return resolve_op(Request([op], example=example, domains=domains).ops[0])

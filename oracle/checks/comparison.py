@@ -32,6 +32,7 @@ from oracle.run.request import Job, resolve_op
 from oracle.spec.case import Case, Variant
 from oracle.spec.dtypes import STANDARD, DType
 from oracle.spec.observation import Cost
+from oracle.spec.op import WholeCall
 from oracle.spec.quantity import Mode, Quantity, quantities_of
 
 #: Where each shape costs a compilation, packed cases repeat their units up to this common length.
@@ -65,7 +66,11 @@ def run_job(job: Job, observer: Callable[[Graded], None] | None = None) -> Done:
             is_lead = job.lead or (bool(declared) and DType.FLOAT32 not in declared)
             seconds = job.budget or (None if job.is_built_in else usual_seconds(grader.adapter))
             budget = Budget(judge, seconds and seconds / len(graders))
-            seen = _Comparison(judge, template, is_lead, budget).run(huge=job.huge)
+            comparison = _Comparison(judge, template, is_lead, budget)
+            if whole := judge.scope.overload.whole:
+                comparison.run_whole(whole, is_definition=job.checks_itself)
+                continue
+            seen = comparison.run(huge=job.huge)
             landmarks = landmarks or seen
     return Done(results_of(job, tally, template), landmarks)
 
@@ -85,11 +90,7 @@ class _Comparison:
         self._check(replace(case, unoptimized=is_quick and case.variant is not Variant.PLAIN) for case in numerics)
         seen = self._landmarks()
         self._check(replace(case, unoptimized=is_quick) for case in fit(self._variety(), 0.4))
-        # float64's points are held far more tightly than any workload is.
-        if self._is_lead or judge.scope.dtype is not DType.FLOAT64:
-            for case in fit(workloads(plan), 0.25):
-                judge.weigh([(judge.check(case), None)])
-            judge.conclude()
+        self._weigh(fit(workloads(plan), 0.25))
         if self._is_lead:
             self._check(fit(large_call(plan), 0.03))
             self._close_up()
@@ -97,6 +98,24 @@ class _Comparison:
             self._check(map(self._within_memory, large_call(plan, huge=True)))
         self._budget.report()
         return seen
+
+    def run_whole(self, whole: WholeCall, *, is_definition: bool) -> None:
+        """For a definition over a `whole` call, which supplies all the cases. `is_definition` if it checks itself."""
+        for quantity in self._judge.offered:
+            if quantity.mode in whole.unchecked:
+                self._judge.tally.leave_out(quantity.name, quantity.name, whole.unchecked[quantity.mode])
+        every_shape = self._adapter.cost is Cost.NOTHING or (self._is_lead and self._adapter.cost is Cost.JIT)
+        cases = whole.cases(self._plan, every_shape=every_shape, is_definition=is_definition)
+        self._check(self._budget.fit(cases, 0.7))
+        self._weigh(self._budget.fit(whole.workloads(self._plan), 0.3))
+        self._budget.report()
+
+    def _weigh(self, cases: Iterable[Case]) -> None:
+        # float64's points are held far more tightly than any workload is.
+        if self._is_lead or self._judge.scope.dtype is not DType.FLOAT64:
+            for case in cases:
+                self._judge.weigh([(self._judge.check(case), None)])
+            self._judge.conclude()
 
     def _check(self, cases: Iterable[Case]) -> None:
         for case in cases:

@@ -11,7 +11,7 @@ from oracle.errors import OracleError
 OpName = Annotated[str, Argument(metavar="OP", help="A name from `list`, or FILE.py:NAME.")]
 
 
-@flags.shared("backend", "impl", "framework", "device")
+@flags.shared("backend", "impl", "framework", "device", "example")
 def evaluate(
     op: OpName,
     arguments: Annotated[list[str] | None, Argument(metavar="NAME=VALUE...", help="As in input=[0,-inf].")] = None,
@@ -22,12 +22,12 @@ def evaluate(
     """The exact value and derivatives of one call, beside the backends'."""
     from oracle import api
     from oracle.render.evaluation import render
-    from oracle.run.request import installed_defaults
+    from oracle.run.request import installed_defaults, names_a_file
 
     given = flags.assignments(arguments)
     if flag := next((name for name in given if name in ("dtype", *settings)), None):
         raise OracleError(f"{flag} is no argument of the op; write it as --{flag} {given[flag]}")
-    if not (settings["backend"] or settings["impl"]):
+    if not (settings["backend"] or settings["impl"] or names_a_file(op)):
         settings["backend"] = installed_defaults()
     with outputs.stdout_kept_clear():
         evaluation = api.eval(op, dtype=dtype, **settings, **given)
@@ -44,14 +44,15 @@ def list_ops(json: flags.Json = None) -> None:
     outputs.emit(lambda: render_list(ops), json, lambda: to_json({"ops": ops}))
 
 
-def show(op: OpName, json: flags.Json = None) -> None:
+@flags.shared("example", "domains")
+def show(op: OpName, json: flags.Json = None, **settings: Any) -> None:
     """An op's formula, arguments and landmarks."""
     from oracle import api
     from oracle.render.op import argument_rows, render
     from oracle.report.report import to_json
     from oracle.spec.op import invoke
 
-    found = api.show(op)
+    found = api.show(op, **settings)
     backends: list[str] = next((each["backends"] for each in api.list_ops() if each["name"] == found.name), [])
     overloads = [
         {

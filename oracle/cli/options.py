@@ -16,7 +16,9 @@ def option(name: str, metavar: str, text: str) -> Any:
     return Option(name, metavar=metavar, help=text, show_default=False)
 
 
-Ops = Annotated[list[str] | None, Argument(metavar="OP...", help="Names from `list`, or FILE.py:NAME.")]
+Ops = Annotated[
+    list[str] | None, Argument(metavar="OP...", help="Names from `list`, or FILE.py:NAME of your function or op.")
+]
 Json = Annotated[str | None, option("--json", "PATH|-", "Write JSON there; with -, print nothing else.")]
 Html = Annotated[str | None, option("--html", "PATH", "Write a page with plots there.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show everything.")]
@@ -73,6 +75,14 @@ _SHARED = {
         option("--impl", "FILE.py:FUNC", "Your own function; MODULE:FUNC works too. Repeat it for several."),
         parse=lambda texts: texts or None,
     ),
+    "example": _Flag(
+        _Text, option("--example", "FILE|FILE.py:FUNC", "Arguments of the function that is the definition.")
+    ),
+    "domains": _Flag(
+        _Texts,
+        option("--domain", "NAME=DOMAIN", "In place of the example's, as in p=probability or x=[0,9]."),
+        parse=assignments,
+    ),
     "impl_dir": _Flag(_Text, option("--impl-dir", "FOLDER", "ATen kernels in BackendBench's layout.")),
     "inputs": _Flag(_Text, option("--inputs", "FILE", "Judge this batch: .npz, .safetensors or .pt.")),
     "keys": _Flag(
@@ -84,7 +94,7 @@ _SHARED = {
     "dtype": _Flag(_Texts, option("--dtype", "A,B", "Of float16, bfloat16, float32 and float64.")),
     "device": _Flag(_Text, option("--device", "cpu|cuda", "Where the backends run.")),
     "strict": _Flag(bool, Option("--strict", help="Fail on every finding, `imprecise` ones too."), False),
-    "like": _Flag(_Text, option("--like", "BACKEND", "Require that backend's conventions.")),
+    "like": _Flag(_Text, option("--like", "BACKEND|FILE.py:FUNC", "Require its conventions.")),
     "seed": _Flag(int, option("--seed", "N", "Chooses the random cases."), 0),
     "set": _Flag(_Texts, option("--set", "NAME=VALUE", "Pin an option, or fill a tensor."), parse=assignments),
     "rename": _Flag(_Texts, option("--rename", "OURS=YOURS", "Your function's name for an argument."), parse=renamings),
@@ -103,7 +113,7 @@ _SHARED = {
     "memory": _Flag(float | None, option("--max-memory", "GB", "For each worker. Default: a third of the machine's.")),
 }
 #: The flags that say which implementations run, and how they are called.
-SUBJECT = ("backend", "impl", "framework", "device", "set", "rename", "limits")
+SUBJECT = ("backend", "impl", "framework", "device", "set", "rename", "limits", "example", "domains")
 #: The flags that together make the keyword `isolation`.
 ISOLATION = ("workers", "timeout", "memory")
 EVERY = tuple(_SHARED)

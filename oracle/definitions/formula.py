@@ -9,16 +9,18 @@ from typing import overload as typing_overload
 
 import numpy as np
 
-from oracle.adapters.loading import load
+from oracle.definitions.roles import role_of
 from oracle.errors import OracleError, unknown
 from oracle.exact.foreign import on_exact_numbers
 from oracle.spec.domains import REAL, WEIGHT, Classes, Domain, Interval
-from oracle.spec.op import ELEMENT_WEIGHT, REDUCTION, Op, Option, Overload, Role, Scalar, Tensor, invoke
+from oracle.spec.op import ELEMENT_WEIGHT, REDUCTION, Batching, Op, Option, Overload, Role, Scalar, Tensor, invoke
 
 #: A row that the op sees only less its maximum, and in which -inf masks a class.
 LOGITS = Tensor("logits", core="C", relative_to="max", masked=True)
 #: Rows are lists of numbers to a formula, so its derivatives cost the square of their width.
 _WIDEST = 129
+#: With a shared matrix, the formula itself costs that square.
+_WIDEST_MATRIX = 8
 
 Formula = Callable[..., Any]
 
@@ -26,6 +28,16 @@ Formula = Callable[..., Any]
 def row(domain: Interval = REAL) -> Tensor:
     """An argument that the formula gets as a list: the tensor's last axis."""
     return Tensor("row", domain, "C")
+
+
+def shared(domain: Interval = REAL, axes: str = "C") -> Tensor:
+    """An argument of the `domain` that all rows have in common, such as a layer's weights.
+
+    It has one letter for each of its `axes`. C is as long as a row, and "" makes it one number.
+    """
+    if not re.fullmatch("[A-Z]*", axes):
+        raise OracleError(f'the axes cannot be {axes!r}; give one capital letter for each, as in "KC"')
+    return Tensor("shared", domain, axes, Batching.SHARED)
 
 
 def relative_to(origin: str, domain: Interval = REAL) -> Tensor:
@@ -45,6 +57,7 @@ def define(
     reference: Formula | None = None,
     reduction: bool = True,
     returns_row: bool = False,
+    width: int | None = None,
     **arguments: Any,
 ) -> Op | Callable[[Formula], Op]:
     """Turn a formula for one element, or one row, into an op.
@@ -52,13 +65,17 @@ def define(
     A parameter without a default is a tensor, and takes its domain here; any real, if none is given. One with a
     default is an option, and takes a domain or the other values to try. `landmarks` are the kinks and thresholds of
     the first tensor, or a function from options to them. `reference` is the same formula in stable JAX, which only
-    makes the check denser.
+    makes the check denser. `width` is the one length that a row may have, such as 4 for a box.
     """
 
     def decorate(formula: Formula) -> Op:
         if not inspect.isfunction(formula):
             raise OracleError("define takes the domains by name, as in @oracle.define(target=oracle.LABEL)")
         declared = _parameters(formula, arguments)
+        if width is not None and not (type(width) is int and 0 < width <= _WIDEST):
+            raise OracleError(f"the width cannot be {width!r}; give a whole number from 1 to {_WIDEST}")
+        if width and isinstance(declared[0], Tensor):
+            declared[0] = replace(declared[0], core="C")
         options = [each.name for each in declared if isinstance(each, Option)]
         for name in inspect.signature(landmarks).parameters if callable(landmarks) else ():
             if name not in options:
@@ -67,13 +84,15 @@ def define(
         def marks(**given: Scalar) -> list[float]:
             return [float(x) for x in (invoke(landmarks, given) if callable(landmarks) else np.ravel(landmarks))]
 
+        has_matrix = any(len(each.core) > 1 for each in declared if isinstance(each, Tensor))
         overload = Overload(
             (*declared, *[REDUCTION] * (reduction and not returns_row)),
             on_exact_numbers(formula),
             reference,
             marks,
             output="C" * returns_row,
-            widest=_WIDEST,
+            fixed={"C": width} if width else {},
+            widest=width or (_WIDEST_MATRIX if has_matrix else _WIDEST),
         )
         return Op(formula.__name__, (overload,))
 
@@ -92,7 +111,8 @@ def _parameters(formula: Formula, arguments: dict[str, Any]) -> list[Tensor | Op
             raise OracleError(f"{owner} is called with keywords; give each parameter a name, with no * or /")
     declared = _with_roles([_declared(each, arguments.get(name)) for name, each in parameters.items()])
     first = declared[0] if declared else None
-    if not (isinstance(first, Tensor) and first.continuous and not first.factor and not first.optional):
+    is_input = isinstance(first, Tensor) and first.batching is Batching.FULL and not first.optional
+    if not (isinstance(first, Tensor) and is_input and first.continuous and not first.factor):
         raise OracleError(f"{owner}'s first parameter is its input; give it no default, and a domain of reals")
     tensors = {each.name: each for each in declared if isinstance(each, Tensor)}
     for tensor in tensors.values():
@@ -111,12 +131,8 @@ def _with_roles(declared: list[Tensor | Option]) -> list[Tensor | Option]:
     def with_role(each: Tensor | Option) -> Tensor | Option:
         if isinstance(each, Option):
             return replace(each, ignores=each.name == "ignore_index")
-        is_label = not isinstance(each.domain, Interval) or bool(each.domain.hard) or each.name in origins
-        if is_label or re.search("target|label|teacher|true|^y$", each.name):
-            return replace(each, role=Role.LABEL)
-        if each.name == "weight":
-            return replace(each, role=Role.WEIGHT)
-        return replace(each, role=Role.CONSTANT) if re.search("mask|^ref|^old|advantage", each.name) else each
+        role = Role.LABEL if each.name in origins else role_of(each.name, each.domain)
+        return replace(each, role=Role.WEIGHT if each.name == "weight" and each.factor else role)
 
     return [*declared[:1], *map(with_role, declared[1:])]
 
@@ -168,10 +184,3 @@ def _option(parameter: inspect.Parameter, given: Any) -> Option:
 
 def _others(default: Scalar, values: Any) -> tuple[Scalar, ...]:
     return tuple(dict.fromkeys(value for value in values if value != default))
-
-
-def load_op(reference: str) -> Op:
-    op = load(reference).value
-    if not isinstance(op, Op):
-        raise OracleError(f"{reference} is not an op; decorate its formula with @oracle.define")
-    return op

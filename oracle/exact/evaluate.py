@@ -1,6 +1,6 @@
 """Run a definition and its derivatives over points, at a precision that rises until the results are settled."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from oracle.spec.units import COTANGENT, Units, direction
 #: Bits of working precision. 1,280 resolves 1 + the smallest float64.
 LADDER = (192, 448, 1280, 2560, 5120, 10240)
 #: The most array elements in one pass, which bounds its memory.
-_PASS_SIZE = 1 << 14
+_PASS_SIZE, _FLOAT64_PASS_SIZE = 1 << 14, 1 << 16
 
 
 def points_last(array: Array) -> Array:
@@ -37,9 +37,14 @@ class ExactPoints:
     overload: Overload
     reals: Mapping[str, Array]
     constants: Mapping[str, Any]
+    #: What takes the first derivatives.
+    differentiate: Callable[..., list[Real]] = gradient
+    #: Whether float64 rounds the results of matmuls to the dtype, as implementations do.
+    storing: bool = False
 
     @classmethod
     def of(cls, units: Units, arithmetic: Arithmetic) -> "ExactPoints":
+        """The `units` as numbers of the `arithmetic`."""
         reals, constants = {}, dict[str, Any](units.options)
         for key, array in units.arrays.items():
             if array.dtype.kind == "f":
@@ -76,7 +81,7 @@ class ExactResults:
     def record(self, index: Array, results: Mapping[Quantity, Array], run: PassState) -> None:
         for quantity, values in results.items():
             if quantity not in self.results:
-                self.results[quantity] = np.empty((*values.shape[:-1], len(self.tied)), object)
+                self.results[quantity] = np.empty((*values.shape[:-1], len(self.tied)), values.dtype)
             self.results[quantity][..., index] = values
             run.unsettled |= anywhere(~run.arithmetic.settled(values, run.floor))
         self.tied[index], self.near[index], self.undefined[index] = run.tied, run.near, run.undefined
@@ -120,11 +125,13 @@ def evaluate(
     last: bool = True,
 ) -> None:
     """One pass over the points at `index`. Unless it is the `last`, one at a higher precision can follow."""
-    step = max(1, _PASS_SIZE // max(array[..., 0].size for array in points.reals.values()))
+    size = _PASS_SIZE if arithmetic.exact else _FLOAT64_PASS_SIZE
+    step = max(1, size // max(array[..., 0].size for array in points.reals.values()))
     waiting = [index[start : start + step] for start in range(0, len(index), step)]
     while waiting:
         part = waiting.pop()
         run = PassState(arithmetic, len(part), dtype, forced_branches)
+        run.storing = points.storing
         token = current.set(run)
         try:
             with np.errstate(all="ignore"):
@@ -132,6 +139,8 @@ def evaluate(
         except Fork as fork:
             waiting += [part[fork.taken], part[~fork.taken]]
         except OracleError:
+            if not arithmetic.exact:
+                raise
             # A comparison that was flipped, or left undecided, may have led the formula where it cannot go on.
             if forced_branches:
                 evaluate(points, part, quantities, arithmetic, dtype, into, last=last)
@@ -161,11 +170,13 @@ def _results(points: ExactPoints, quantities: Sequence[Quantity]) -> dict[Quanti
         value = stack(value) if isinstance(value, list | tuple) else real(value)
         if len(value.shape) != len(overload.output):
             raise TypeError("it must return a list with returns_row=True, and otherwise one number")
+    except OracleError:
+        raise
     except Exception as error:
         raise OracleError(f"the op's definition raised {summary(error)}; mend its formula") from error
 
     def gradients(output: Real, names: Sequence[str], cotangent: Real | float) -> dict[str, Real]:
-        return dict(zip(names, gradient(output, [given[name] for name in names], cotangent), strict=True))
+        return dict(zip(names, points.differentiate(output, [given[name] for name in names], cotangent), strict=True))
 
     names = list(dict.fromkeys(name for quantity in quantities for name in (quantity.arg, quantity.along) if name))
     grads = gradients(value, names, given.get(COTANGENT, 1))

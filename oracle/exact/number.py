@@ -198,8 +198,11 @@ class Real:
     @cached_property
     def error_bound(self) -> Array:
         """A running bound on the error of computing it in floating point."""
-        rounding = current.get().dtype.eps * np.abs(self.value.astype(float))
+        run, floats = current.get(), self.value.astype(float)
+        rounding = run.dtype.eps * np.abs(floats)
         total = rounding if self.rounds else np.zeros(self.value.shape)
+        if self.rounds and self.links and run.as_written:
+            total = np.where(self.value == lift(run.arithmetic, np.nan_to_num(run.dtype.round(floats))), 0, total)
         if self.inexact and self.linear:
             return total + self.linear(*(operand.error_bound for operand, _ in self.links))
         for operand, pull in self.links:
@@ -296,20 +299,26 @@ def gradient(output: Real, inputs: Sequence[Real], cotangent: Operand = 1) -> li
     run.depends_on(output.marks)
     # A zero cotangent meets the poles of the branches that are not selected, which leaves nothing undefined.
     with run.unmarked():
-        return _pull_back(output, inputs, cotangent)
+        return _pull_back(output, inputs, cotangent, lambda term: term)
 
 
-def _pull_back(output: Real, inputs: Sequence[Real], cotangent: Operand) -> list[Real]:
+def gradient_terms(output: Real, inputs: Sequence[Real], cotangent: Operand = 1) -> list[Real]:
+    """As `gradient`, but adding up the sizes of its terms, so that none cancels another."""
+    with current.get().unmarked():
+        return _pull_back(output, inputs, cotangent, lambda term: Real(np.abs(term.value)))
+
+
+def _pull_back(output: Real, inputs: Sequence[Real], cotangent: Operand, as_term: Callable[[Real], Real]) -> list[Real]:
     wanted = 0
     for each in inputs:
         wanted |= each.sources
-    totals = {output.serial: real(cotangent).fitted(output.shape)}
+    totals = {output.serial: as_term(real(cotangent)).fitted(output.shape)}
     waiting = [(-output.serial, output)]
     while waiting:
         _, node = heapq.heappop(waiting)
         for operand, pull in node.links:
             if operand.sources & wanted:
-                share = pull(totals[node.serial], node).fitted(operand.shape)
+                share = as_term(pull(totals[node.serial], node)).fitted(operand.shape)
                 if operand.serial in totals:
                     totals[operand.serial] += share
                 else:

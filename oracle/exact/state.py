@@ -24,6 +24,8 @@ class PassState:
     def __init__(self, arithmetic: Arithmetic, count: int, dtype: DType, forced_branches: tuple[int, ...]) -> None:
         self.arithmetic = arithmetic
         self.dtype = dtype
+        #: A function may ask for its tensors' dtype, as with `finfo`, so that is part of its meaning.
+        self.called_in = _called_in.get() or dtype
         #: Errors below this cannot matter in the dtype.
         self.floor = dtype.tiny * 2.0**-62
         #: The signs given to a point's first, second, ... comparison that rounding in the dtype could flip.
@@ -38,6 +40,10 @@ class PassState:
         self.undefined = np.zeros(count, bool)
         #: More precision is needed.
         self.unsettled = np.zeros(count, bool)
+        #: The definition's steps are those of real code, so one whose result the dtype holds makes no error.
+        self.as_written = False
+        #: Whether the results of matmuls are rounded to the dtype.
+        self.storing = False
         #: Whether new numbers get marks.
         self.marking = True
 
@@ -69,3 +75,14 @@ def anywhere(mask: Array) -> Array:
 
 
 current: ContextVar[PassState] = ContextVar("run")
+_called_in: ContextVar[DType | None] = ContextVar("called_in", default=None)
+
+
+@contextmanager
+def called_in(dtype: DType) -> Iterator[None]:
+    """Inside, definitions mean what they do in the `dtype`, even if their results are settled for a wider one."""
+    token = _called_in.set(dtype)
+    try:
+        yield
+    finally:
+        _called_in.reset(token)

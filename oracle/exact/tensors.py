@@ -117,5 +117,6 @@ def matmul(a: Value, b: Value) -> Value:
         (b, lambda g, _: matmul(transpose(a, swap), g)),
     ]
     product = np.moveaxis(np.moveaxis(a.value, -1, 0) @ np.moveaxis(b.value, -1, 0), 0, -1)
+    product = current.get().dtype.round(product) if current.get().storing else product
     # Float64 keeps no error bounds, so this step only carries marks: each reaches its whole row or column.
     return Real(product, links, rounds=True, linear=lambda x, y: x.sum(-2, keepdims=True) + y.sum(-3, keepdims=True))

@@ -16,11 +16,13 @@ from oracle.spec.units import Units, per_unit
 _MPMATH_SIZE = 1 << 11
 #: The balls take some seconds on this many.
 _BALLS_SIZE = 1 << 18
+#: A definition over a whole call takes about this many times more steps for each number.
+_WHOLE_CALL_STEPS = 32
 
 
 def is_affordable(units: Units) -> bool:
     """Whether `mpmath_results` can be had for the `units` in some seconds."""
-    size = units.unit_size
+    size = units.unit_size * (_WHOLE_CALL_STEPS if units.overload.whole else 1)
     return (
         units.overload.stable is None
         or len(units) * size <= _BALLS_SIZE

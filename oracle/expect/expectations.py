@@ -9,8 +9,10 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
+from oracle.exact.state import called_in
 from oracle.expect import tolerance
 from oracle.expect.confirm import mpmath_results
+from oracle.expect.doubles import term_sizes
 from oracle.expect.scale import scales, unit_gain
 from oracle.expect.screen import screened_truth, summed_gradient
 from oracle.expect.solution import Solution, essentials
@@ -75,7 +77,8 @@ def exact_result(case: Case, quantity: Quantity) -> Array:
     """The `quantity` of the `case` in high precision, in the caller's shape, rounded to float64 only at the end."""
     units = essentials(case.units, [quantity])
     first, place = units.distinct()
-    parts = mpmath_results(units.take(first), [quantity])[quantity][place]
+    with called_in(case.dtype):
+        parts = mpmath_results(units.take(first), [quantity])[quantity][place]
     if not (divisors := divisors_of(case)).all():
         return np.full(case.shape(quantity), np.nan)
     with np.errstate(all="ignore"):
@@ -216,6 +219,10 @@ class Expectations:
             # A first look at a large call only asks whether all is accurate.
             return Expected(exact, accurate, accurate, open_offset, open_radius, np.broadcast_to(False, exact.shape))
         scale = scales(units, truth.quantities)[quantity] * gain
+        if (sizes := self._term_sizes.get(Quantity(Mode.GRAD, quantity.arg))) is not None:
+            scale = np.maximum(
+                scale, sizes if quantity.mode is Mode.GRAD else column(per_unit(sizes, np.maximum, 0), exact)
+            )
         drift = np.zeros(())
         if self._offsets.any():
             offset, position = column(self._offsets, exact), column(units.position, exact)
@@ -243,6 +250,11 @@ class Expectations:
             if (gradient := Quantity(Mode.GRAD, name)) in truth.quantities:
                 unbounded = unbounded | per_unit(np.abs(truth[gradient].value) > dtype.max, np.logical_or, False)
         return np.where(column(unbounded, exact) | (np.abs(exact) > dtype.max), ANYTHING, radius)
+
+    @cached_property
+    def _term_sizes(self) -> dict[Quantity, Array]:
+        solution = self.solution
+        return term_sizes(solution.units, solution.truth.quantities, solution.dtype) if self.case.overload.whole else {}
 
     @cached_property
     def _offsets(self) -> Array:

@@ -43,7 +43,8 @@ def scales(units: Units, quantities: Sequence[Quantity]) -> dict[Quantity, float
     scale.
     """
     options = tuple({**units.options, **{k: v for k, v in units.overload.defaults.items() if k == "reduction"}}.items())
-    return _scales(units.overload, options, tuple(units.sizes.items()), tuple(units.tensors), tuple(quantities))
+    sizes = units.overload.whole.typical_sizes(units.sizes) if units.overload.whole else units.sizes
+    return _scales(units.overload, options, tuple(sizes.items()), tuple(units.tensors), tuple(quantities))
 
 
 @lru_cache(maxsize=1024)
@@ -58,7 +59,7 @@ def _scales(
     sampler = Sampler(scope, scope.rng("scale"), dict(options), tensors, chosen_sizes=dict(sizes))
     count = max(_FEWEST_UNITS, _SAMPLE_SIZE // max(sampler.sizes.values(), default=1))
     units = _with_by_products(training_units(sampler, Regime.FRESH, count))
-    screened = overload.stable is not None and units.unit_size > EXACT_SIZE // 2
+    screened = overload.screens_itself or (overload.stable is not None and units.unit_size > EXACT_SIZE // 2)
     measured = tuple(each for each in quantities if not (screened and is_of_shared(units, each)))
     method = screened_truth if screened else exact_truth
     truth = solved(method, essentials(units, measured), measured, DType.FLOAT64, sensitive=False)

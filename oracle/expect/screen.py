@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from oracle.expect.doubles import truth_in_float64
 from oracle.expect.sensitivity import steps
 from oracle.expect.tolerance import ACCURATE_ROUNDINGS, REFERENCE_EPS
 from oracle.expect.truth import Truth
@@ -31,6 +32,8 @@ def screened_truth(
     The sensitivities stay 0 unless `sensitive`. With `storing`, the intermediates that implementations hold in the
     `dtype` are rounded to it. A shared tensor's derivatives belong to no one unit, and come from `summed_gradient`.
     """
+    if units.overload.screens_itself:
+        return truth_in_float64(units, quantities, dtype, sensitive=sensitive, storing=storing)
     count, truth = len(units), Truth(units, quantities)
     if units.unit_size <= _PADDED_UNIT and count & (count - 1):
         units = units.take(np.arange(1 << count.bit_length()) % count)

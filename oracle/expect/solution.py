@@ -18,6 +18,8 @@ from oracle.spec.units import COTANGENT, Units, direction
 
 #: Exact arithmetic takes about a second on this many numbers. Beyond it, the float64 reference goes first.
 EXACT_SIZE = 1 << 14
+#: A definition over a whole call takes many times more steps for each number.
+_WHOLE_CALL_SIZE = 128
 #: Results of more numbers than this are not worth their place in the cache. Their sensitivities are expensive too, and
 #: are worked out only once some result needs them.
 _LARGE_SIZE = 3 << 16
@@ -31,6 +33,13 @@ def essentials(units: Units, quantities: Sequence[Quantity]) -> Units:
     if units.overload.output:
         kept.add(COTANGENT)
     return replace(units, arrays={key: array for key, array in units.arrays.items() if key in kept})
+
+
+def is_too_large(units: Units) -> bool:
+    """Whether the float64 reference goes first on these distinct `units`."""
+    if units.overload.whole and units.unit_size > _WHOLE_CALL_SIZE:
+        return True
+    return len(units) * units.unit_size > EXACT_SIZE
 
 
 def is_of_shared(units: Units, quantity: Quantity) -> bool:
@@ -83,7 +92,7 @@ class Solution:
         first, place = units.distinct()
         units = units if len(first) == len(units) else units.take(first)
         size = len(units) * units.unit_size
-        screened = case.overload.stable is not None and (case.bulk or size > EXACT_SIZE)
+        screened = case.overload.stable is not None and (case.bulk or is_too_large(units))
         quantities = tuple(each for each in case.quantities if not (screened and is_of_shared(units, each)))
         sensitive = not screened or size <= _LARGE_SIZE
         truth = solved(screened_truth if screened else exact_truth, units, quantities, case.dtype, sensitive=sensitive)

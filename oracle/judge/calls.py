@@ -8,7 +8,7 @@ import numpy as np
 from oracle.expect.expectations import arrange
 from oracle.spec import guard
 from oracle.spec.case import Case
-from oracle.spec.observation import Adapter, Failure, Observation, Reading
+from oracle.spec.observation import Adapter, Failure, Observation, Reading, Why
 from oracle.spec.quantity import Quantity
 from oracle.spec.units import unflatten
 
@@ -34,6 +34,9 @@ def _join(
 ) -> Reading | Failure:
     readings = []
     for piece, result in zip(pieces, results, strict=True):
+        if isinstance(result, Failure) and result.why is Why.ABSENT and case.overload.whole:
+            # A function may return a constant for one call, as for a batch that is all padding.
+            result = Reading(np.zeros(piece.shape(quantity)), case.dtype)
         if isinstance(result, Failure):
             return result
         if result.values.shape != piece.shape(quantity):

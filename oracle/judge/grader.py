@@ -35,6 +35,12 @@ class Blame:
     #: As "file:line: code".
     source: str
     remedy: str = ""
+    #: What happens there, with the step's observed and exact numbers.
+    account: str = ""
+    #: The cause that the step shows, if it shows one.
+    cause: Cause | None = None
+    #: How the definition's own code does on the witness.
+    note: str = ""
 
 
 @dataclass

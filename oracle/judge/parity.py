@@ -42,7 +42,7 @@ def hold_against(graded: Graded, theirs: Graded, like: Adapter) -> None:
     with np.errstate(all="ignore"):
         near = np.abs(ours.observed - other.observed) <= ours.expected.imprecise_tolerance
     graded.unlike = per_unit(defensible & ~same & ~near, np.logical_or, False)
-    if graded.unlike.any() and graded.by_unit and len(case.units):
+    if graded.unlike.any() and graded.by_unit and len(case.units) and not case.overload.whole:
         # A convention that the other backend does not keep itself cannot be required.
         rows = np.flatnonzero(graded.unlike)
         first, place = case.units.take(rows).distinct()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from oracle.expect.confirm import is_smooth
-from oracle.expect.solution import EXACT_SIZE
+from oracle.expect.solution import EXACT_SIZE, is_too_large
 from oracle.expect.verdict import Verdict
 from oracle.judge import simpler
 from oracle.judge.calls import call
@@ -139,7 +139,12 @@ class Shrinker:
 
     def _search(self) -> Graded | None:
         origin, case = self._origin, self._origin.case
-        if origin.by_unit and origin.numbers is not None and len(case.units):
+        if case.overload.whole and origin.numbers is None and case.piece:
+            # Each unit is a call of its own, and one of them raised.
+            self.best = next(filter(None, map(self._failing, case.pieces())), origin)
+            if self.best is origin:
+                return origin
+        elif origin.by_unit and origin.numbers is not None and len(case.units):
             if not self._is_confirmed_in_place():
                 return None
             self._start_from_a_row()
@@ -270,6 +275,7 @@ class Shrinker:
         shape = (case.variant, case.copies, tuple(case.options.items()), shapes)
         is_new = shape not in self._shapes
         is_compiled = is_new and self._origin.numbers is not None and _is_screened(case)
+        is_compiled &= not case.overload.screens_itself
         if self._tries <= 0 or (is_new and len(self._shapes) >= self._most_shapes):
             return False
         if is_compiled and self._screened_shapes <= 0:
@@ -355,9 +361,7 @@ def _is_screened(case: Case) -> bool:
     if case.overload.stable is None:
         return False
     units = case.units
-    return case.bulk or (
-        len(units) * units.unit_size > EXACT_SIZE and len(units.distinct()[0]) * units.unit_size > EXACT_SIZE
-    )
+    return case.bulk or (is_too_large(units) and is_too_large(units.take(units.distinct()[0])))
 
 
 def _is_same(case: Case, other: Case) -> bool:

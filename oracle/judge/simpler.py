@@ -109,7 +109,7 @@ def _free_letters(case: Case) -> list[str]:
     """The core axes whose sizes nothing else depends on."""
     overload = case.overload
     is_structured = any(isinstance(each.domain, Integers) or each.derived for each in overload.tensors.values())
-    if is_structured or set(overload.output) - set(overload.main.core):
+    if is_structured or overload.whole or set(overload.output) - set(overload.main.core):
         return []
     letters = dict.fromkeys(letter for name in case.tensors for letter in overload.tensors[name].core[::-1])
     return [letter for letter in letters if letter not in overload.fixed]
@@ -117,6 +117,8 @@ def _free_letters(case: Case) -> list[str]:
 
 def fewer_classes(case: Case) -> Iterator[Case]:
     """The `case` with a part of one of its core axes."""
+    if case.overload.whole:
+        yield from case.overload.whole.smaller(case)
     for letter in _free_letters(case):
         yield from (with_classes(case, letter, kept) for kept in _parts(case.units.sizes[letter]) if len(kept) > 1)
 

@@ -13,7 +13,7 @@ from oracle.expect.verdict import CONVENTION, WRONG, Verdict
 from oracle.judge import perturb
 from oracle.judge.diagnosis import IGNORED_ROWS, REPEATED_LABEL, SOFT_LABELS, Diagnosis
 from oracle.judge.graded import Graded, Symptom
-from oracle.judge.grader import Grader
+from oracle.judge.grader import Blame, Grader
 from oracle.judge.remedies import settling_flags
 from oracle.judge.simpler import is_plain
 from oracle.report.causes import Cause
@@ -95,6 +95,11 @@ def _in_full(grader: Grader, witness: Graded, symptom: Symptom, like: str) -> Fi
     diagnosis = Diagnosis(grader, witness, symptom)
     needs = _needs(witness, diagnosis)
     cause = diagnosis.cause(seeded=SEEDED in needs)
+    blame = grader.blame(witness, grader) if grader.blame and symptom.verdict is not Verdict.CONVENTION else None
+    blame = blame or Blame("")
+    # The diagnosis goes by an op's landmarks, and a recorded function has its edges inside.
+    if blame.cause and case.overload.screens_itself and symptom.verdict is not Verdict.LOSSY:
+        cause = blame.cause
     text, observed, exact, spot = cause.text, witness.defects.get(symptom.cause), None, None
     if observed is not None:
         text = f"{text}: {observed}"
@@ -105,11 +110,10 @@ def _in_full(grader: Grader, witness: Graded, symptom: Symptom, like: str) -> Fi
         text = f"{text}: {like} gives {other}" if symptom.cause is Cause.UNLIKE else text
     if cause not in (Cause.COTANGENT, Cause.MISMATCH):
         needs -= {SEEDED}
-    blame = grader.blame(witness, grader) if grader.blame and symptom.verdict is not Verdict.CONVENTION else None
     extremes = witness.extremes[witness.extremes != 1]
     return Finding(
         symptom.verdict,
-        text + _only_with(needs, cause),
+        "; ".join(filter(None, [text + _only_with(needs, cause), blame.note])),
         cause.value,
         tuple(sorted(needs)),
         arguments(case, witness.quantity),
@@ -119,8 +123,8 @@ def _in_full(grader: Grader, witness: Graded, symptom: Symptom, like: str) -> Fi
         extreme=symptom.extreme,
         onset=float(extremes[0]) if symptom.extreme and len(extremes) else None,
         shared=symptom.shared,
-        source=blame.source if blame else "",
-        remedy=blame.remedy if blame and blame.remedy else cause.remedy,
+        source=blame.source,
+        remedy="; ".join(filter(None, [blame.account, blame.remedy or cause.remedy])),
         settled_by=settling_flags(grader, witness, symptom, needs),
     )
 

@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 from oracle.adapters.user import Implementation
 from oracle.cases.scope import Scope
+from oracle.definitions.blame.blame import Blamer
+from oracle.definitions.function.op import FunctionOp
 from oracle.errors import OracleError, unknown
 from oracle.expect.verdict import Verdict
 from oracle.judge.grader import Grader
@@ -75,13 +78,28 @@ def grader_of(job: Job, overload: Overload) -> Grader:
     scope = scope_of(overload, adapter, job.dtype, job.pins, job.seed, asserted=own)
     if own:
         adapter.offer = replace(adapter.offer, pins=scope.pins)
-    return Grader(adapter, scope, _like(job, op, overload))
+    return Grader(adapter, scope, _like(job, op, overload), _blamer(job, op, overload) if own else None)
+
+
+def _blamer(job: Job, op: Op, overload: Overload) -> Blamer:
+    if not isinstance(op, FunctionOp) or job.checks_itself:
+        return Blamer()
+    return Blamer(
+        (
+            op.name,
+            cache(
+                partial(
+                    Implementation(op.function, root=getattr(job.backend, "root", None)).adapter, op, overload, None
+                )
+            ),
+        )
+    )
 
 
 def _like(job: Job, op: Op, overload: Overload) -> Adapter | None:
     if job.like is None:
         return None
-    backend = resolve_backend(job.like)
+    backend = job.like_function or resolve_backend(job.like)
     if not backend.offers(op):
         raise OracleError(f"{job.like} has no {op.name} to be like; drop --like, or name another backend")
     return backend.adapter(op, overload, job.device)

@@ -4,6 +4,7 @@ import importlib.util
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,7 +12,8 @@ from oracle.adapters.backend import Backend
 from oracle.adapters.loading import anchored
 from oracle.adapters.registry import BUILT_IN, DEFAULT, find_backend
 from oracle.adapters.user import Implementation
-from oracle.definitions.formula import load_op
+from oracle.definitions.definition import Definition
+from oracle.definitions.function.op import FunctionOp
 from oracle.errors import OracleError, unknown
 from oracle.ops import OPS, find
 from oracle.run.impl_dir import kernels_in
@@ -36,14 +38,16 @@ _JOB_SETTINGS = ("device", "strict", "like", "seed", "values_only", "order", "hu
 class Job:
     """One op on one backend in one dtype: the unit of work that a process or a cluster's worker takes."""
 
-    op: Op | str
+    op: Op | Definition | str
     backend: Backend | str
     dtype: DType
     #: Whether this dtype gets every case on a backend that compiles each shape.
     lead: bool = True
     device: str | None = None
     strict: bool = False
+    #: The name of the backend whose conventions must be matched, and that backend if it is a user's function.
     like: str | None = None
+    like_function: Backend | None = None
     seed: int = 0
     pins: Mapping[str, Scalar] = field(default_factory=dict)
     values_only: bool = False
@@ -65,6 +69,12 @@ class Job:
         return isinstance(self.backend, str) and self.backend in BUILT_IN
 
     @property
+    def checks_itself(self) -> bool:
+        """Whether the op is a function, and the implementation is that very function."""
+        op = resolve_op(self.op)
+        return isinstance(op, FunctionOp) and getattr(self.backend, "function", None) == op.function
+
+    @property
     def op_name(self) -> str:
         return resolve_op(self.op).name
 
@@ -78,14 +88,17 @@ class Job:
         return self.backend if isinstance(self.backend, str) else self.backend.name
 
 
-def resolve_op(op: Op | str) -> Op:
-    """An op, a built-in op's name, or FILE.py:NAME for a user's own."""
-    if not isinstance(op, Op | str):
-        raise OracleError(f"{str(op)[:60]!r} is not an op; give its name first, and your function second")
-    return load_op(op) if isinstance(op, str) and _names_a_file(op) else find(op)
+def resolve_op(op: Op | Definition | Function) -> Op:
+    """An op, a built-in op's name, a function of one tensor, or FILE.py:NAME for a user's op or function."""
+    if callable(op) or names_a_file(op):
+        op = Definition(op)  # type: ignore[arg-type]
+    if not isinstance(op, Op | Definition | str):
+        raise OracleError(f"{str(op)[:60]!r} is not an op; give an op's name or a function first")
+    return op.op if isinstance(op, Definition) else find(op)
 
 
-def _names_a_file(op: Op | str) -> bool:
+def names_a_file(op: object) -> bool:
+    """Whether `op` is a FILE.py:NAME or a MODULE:NAME."""
     return isinstance(op, str) and ":" in op.replace("::", "")
 
 
@@ -157,7 +170,7 @@ class Request:
     impl_dir: str | Path | None = None
     device: str | None = None
     strict: bool = False
-    like: str | None = None
+    like: Function | None = None
     seed: int = 0
     set: Mapping[str, Scalar] | None = None
     framework: str | None = None
@@ -167,6 +180,8 @@ class Request:
     order: int = 2
     huge: bool = False
     budget: float | None = None
+    example: Any = None
+    domains: Mapping[str, Any] | None = None
     #: Where relative paths start. The default is the current folder.
     root: Path | None = None
     #: False if the cases are the user's own batch.
@@ -189,6 +204,9 @@ class Request:
     def recorded(self, without: Collection[str] = ()) -> dict[str, Any]:
         """The settings that a report records, but for those named in `without`."""
         settings = {name: getattr(self, name) for name in _JOB_SETTINGS if name not in without} | {"set": self.pins}
+        settings |= {"like": self._like_name()} if "like" in settings else {}
+        if defined := self._function_op():
+            settings["definition"] = {"name": defined.name, "tensors": dict(defined.guesses)}
         return settings | ({"skipped": self._kernels()[1]} if self.impl_dir is not None else {})
 
     def backends(self) -> list[Backend | str]:
@@ -196,6 +214,9 @@ class Request:
         functions = _named_functions(self.impl)
         if not functions and self.impl is not None:
             raise OracleError("impl holds no function; give one, or leave it out to check the backends")
+        if not functions and not listed(self.backend) and (defined := self._function_op()):
+            # With no implementation, a function is held to its own exact meaning.
+            functions = {defined.name: defined.function}
         if not functions and (self.framework or self.rename or self.limits):
             raise OracleError("a framework, a renaming and limits describe your own function; name it with --impl")
         backends = _named_backends(listed(self.backend) or (() if functions else DEFAULT))
@@ -209,15 +230,42 @@ class Request:
         """One job for each op, backend and dtype. A request that cannot be met raises OracleError."""
         if self.impl_dir is not None:
             return self._kernel_jobs()
-        ops, backends = self._ops(), self.backends()
+        ops, backends = list(self.ops), self.backends()
         if self.all and self.impl is not None:
             raise OracleError("one function cannot be every op; name its op in place of --all")
         if self.all:
             ops += [name for name, op in OPS.items() if any(resolve_backend(each).offers(op) for each in backends)]
         return self._jobs(ops, backends, self.pins)
 
-    def _ops(self) -> list[Op | str]:
-        return [anchored(each, self.root) if _names_a_file(each) else each for each in listed(self.op)]
+    @cached_property
+    def ops(self) -> list[Op | Definition | str]:
+        """The ops as a job holds them. A function comes with its example."""
+        ops = [self._defined(each) if callable(each) or names_a_file(each) else each for each in listed(self.op)]
+        if (self.example is not None or self.domains) and not any(isinstance(each, Definition) for each in ops):
+            raise OracleError(
+                "an example describes a function that is the definition; for an op, pass a batch with --inputs"
+            )
+        return ops
+
+    def _defined(self, function: Function) -> Definition | str:
+        root = self.root or Path.cwd()
+        definition = Definition(function, self.example, self.domains or {}, self.pins, root).anchored()
+        return definition if isinstance(definition.op, FunctionOp) else str(definition)
+
+    def _function_op(self) -> FunctionOp | None:
+        found = [op for op in map(resolve_op, self.ops) if isinstance(op, FunctionOp)]
+        if found and len(self.ops) > 1:
+            raise OracleError(
+                f"{found[0].name} is a function, which is checked alone; name its implementation with --impl"
+            )
+        return found[0] if found else None
+
+    def dtypes(self) -> list[DType]:
+        """Those to check. Functions often cast to float32 inside, so they get float64 only if their example has it."""
+        defined = self._function_op()
+        if listed(self.dtype) or defined is None or defined.dtype is DType.FLOAT64:
+            return chosen_dtypes(self.dtype)
+        return [each for each in STANDARD if each is not DType.FLOAT64]
 
     def _limits(self) -> Limits | None:
         if isinstance(self.limits, Mapping):
@@ -231,7 +279,7 @@ class Request:
         for each in named:
             if OPS.get(each.name) is not each and not any(resolve_backend(x).offers(each) for x in backends):
                 raise OracleError(f"no library has your op {each.name}; name your function with --impl")
-        dtypes, settings = chosen_dtypes(self.dtype), self._job_settings()
+        dtypes, settings = self.dtypes(), self._job_settings()
         check_pins(list(named), pins, own_parameters=any(isinstance(each, Implementation) for each in backends))
         for each in named:
             if self.generated and OPS.get(each.name) is each:
@@ -259,16 +307,23 @@ class Request:
             raise OracleError(f"the budget cannot be {self.budget}; give a number of seconds above 0")
         if self.order not in (1, 2):
             raise OracleError(f"the order cannot be {self.order!r}; use 1 or 2, or --values-only for no derivatives")
+        settings = {name: getattr(self, name) for name in _JOB_SETTINGS} | {"device": checked_device(self.device)}
+        if self.like and (callable(self.like) or names_a_file(self.like)):
+            function = anchored(self.like, self.root) if isinstance(self.like, str) else self.like
+            theirs = Implementation(function, "like", root=self.root)
+            return settings | {"like": self._like_name(), "like_function": theirs}
         like = [str(each) for each in _named_backends(self.like)]
         if len(like) > 1:
             raise OracleError(f"--like takes one backend, not {self.like}; choose one")
-        settings = {name: getattr(self, name) for name in _JOB_SETTINGS}
-        return settings | {"device": checked_device(self.device), "like": like[0] if like else None}
+        return settings | {"like": like[0] if like else None}
+
+    def _like_name(self) -> str | None:
+        return getattr(self.like, "__name__", type(self.like).__name__) if callable(self.like) else self.like
 
     def _kernels(self) -> tuple[Mapping[Op, Sequence[Implementation]], dict[str, str]]:
         """Each op's kernels in `impl_dir`, and the folders there that are not checked, with the reason."""
         folder = (self.root or Path.cwd()) / Path(self.impl_dir or "").expanduser()
-        return kernels_in(folder, [resolve_op(each) for each in self._ops()], self._limits())
+        return kernels_in(folder, [resolve_op(each) for each in self.ops], self._limits())
 
     def _kernel_jobs(self) -> list[Job]:
         if self.impl is not None or self.framework or self.rename:

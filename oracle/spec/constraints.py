@@ -36,6 +36,8 @@ def option_violations(overload: Overload, options: Options) -> Iterator[Violatio
 def allows(option: Option, value: Scalar) -> bool:
     if option.domain and isinstance(value, int | float):
         return bool(option.domain.contains(np.asarray(float(value))))
+    if _any_float(option):
+        return isinstance(value, int | float)
     if _any_integer(option):
         return isinstance(value, int) and not isinstance(value, bool)
     return value in option.values
@@ -44,7 +46,13 @@ def allows(option: Option, value: Scalar) -> bool:
 def describe(option: Option) -> str:
     if option.domain:
         return "a real number" if str(option.domain) == "real" else f"in {option.domain}"
+    if _any_float(option):
+        return "a real number"
     return "an integer" if _any_integer(option) else " or ".join(map(repr, option.values))
+
+
+def _any_float(option: Option) -> bool:
+    return type(option.default) is float and not (option.domain or option.closed)
 
 
 def _any_integer(option: Option) -> bool:
@@ -54,7 +62,7 @@ def _any_integer(option: Option) -> bool:
 def shape_violations(overload: Overload, tensors: Mapping[str, Any], options: Options) -> Iterator[Violation]:
     """Ranks, shapes and whether each tensor holds integers. The tensors may be traced."""
     batch: Shape | None = None
-    sizes: dict[str, int] = {}
+    sizes = dict(overload.fixed)
     for name in sorted(tensors, key=lambda name: name != overload.main.name):
         tensor, shape = overload.tensors[name], tuple(tensors[name].shape)
         if tensor.real == (np.dtype(tensors[name].dtype).kind in "iub"):
@@ -90,7 +98,10 @@ def _rank_allowed(overload: Overload, rank: int) -> bool:
 
 
 def _odd_width(overload: Overload, core: Shape) -> bool:
-    return bool(core and overload.output) and overload.core_sizes(core[-1])[overload.main.core[-1]] != core[-1]
+    return (
+        bool(core and overload.output and not overload.whole)
+        and overload.core_sizes(core[-1])[overload.main.core[-1]] != core[-1]
+    )
 
 
 def _broadcasts(batching: Batching, shape: Shape, to: Shape) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache, cached_property
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -172,6 +172,35 @@ def class_axis(ndim: int) -> Shape:
     return (min(1, ndim - 1),)
 
 
+class WholeCall(Protocol):
+    """The calls of a definition whose tensors have no batch axes. Plans and cases are those of `oracle.cases`."""
+
+    @property
+    def unchecked(self) -> Mapping[str, str]:
+        """The modes of differentiation that its cases leave out, with the reason."""
+
+    def typical_sizes(self, sizes: Mapping[str, int]) -> Mapping[str, int]:
+        """The sizes at which the scale of a call of these `sizes` is measured."""
+
+    def output_sizes(self, sizes: Mapping[str, int]) -> Mapping[str, int]:
+        """The sizes of the output's axes, by letter, for these `sizes` of the tensors'."""
+
+    def plain(self, plan: Any) -> Any:
+        """An ordinary case of the `plan`."""
+
+    def cases(self, plan: Any, *, every_shape: bool, is_definition: bool) -> Iterable[Any]:
+        """The `plan`'s cases that are judged point by point.
+
+        Unless `every_shape`, few have shapes of their own. `is_definition` says that the definition checks itself.
+        """
+
+    def workloads(self, plan: Any) -> Iterable[Any]:
+        """The `plan`'s workloads."""
+
+    def smaller(self, case: Any) -> Iterable[Any]:
+        """Parts of the `case` that are valid calls too."""
+
+
 @dataclass(frozen=True, eq=False)
 class Overload:
     """One way to call an op. Each function here receives, by name, the arguments that it names.
@@ -217,8 +246,15 @@ class Overload:
     workload_sizes: tuple[Mapping[str, int], Mapping[str, int]] | None = None
     #: Whether `stable` marks an intermediate that implementations hold in the dtype, such as a matmul's result.
     stores: bool = False
+    #: If its unit is the whole call, what takes the place of the generic cases.
+    whole: "WholeCall | None" = None
     #: Tells the overloads of one op apart.
     label: str = ""
+
+    @property
+    def screens_itself(self) -> bool:
+        """Whether its float64 reference is the definition itself, as that of a recorded function is."""
+        return self.stable is self.definition
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -311,6 +347,10 @@ class Overload:
         letters = "".join(tensor.core for tensor in self.tensors.values())
         return {**dict.fromkeys(letters, width), **(self.sizes(width) if self.sizes else {}), **self.fixed}
 
+    def with_output_sizes(self, sizes: dict[str, int]) -> dict[str, int]:
+        """The `sizes` of the tensors' axes, and those of the output's that follow from them."""
+        return {**sizes, **self.whole.output_sizes(sizes)} if self.whole else sizes
+
     def apply(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
         """Call the definition or the stable form, with absent tensors as None, and apply the weight."""
         named = {**dict.fromkeys(self.tensors), **arguments}
@@ -330,6 +370,9 @@ class Op(Displayed):
     overloads: tuple[Overload, ...]
     #: The torch name first, if it differs; then the ATen name and any others.
     aliases: tuple[str, ...] = ()
+    #: If users' functions do not take an overload's arguments as they are: from a loaded function, the overload, the
+    #: function's own names for arguments and the pinned values, to a loaded function that does.
+    adapt: Callable[..., Any] | None = None
 
     def __repr__(self) -> str:
         return f"<op {self.name}: {self.formula}>"

@@ -109,7 +109,7 @@ class Units:
             for name, array in self.tensors.items()
             for letter, size in zip(self.overload.tensors[name].core, array.shape[1:], strict=True)
         }
-        return {**self.overload.core_sizes(self.width), **found}
+        return self.overload.with_output_sizes({**self.overload.core_sizes(self.width), **found})
 
     @property
     def width(self) -> int:

@@ -8,7 +8,7 @@ import pytest
 
 from oracle.errors import OracleError
 from oracle.report.report import Report
-from oracle.run.request import Function, chosen_dtypes, listed, resolve_op
+from oracle.run.request import Function, Request, chosen_dtypes, listed, resolve_op
 from oracle.spec.dtypes import STANDARD, DType
 from oracle.testing.assertions import assert_passed, comparison
 
@@ -30,16 +30,26 @@ def parameters(test: str, markers: Sequence[pytest.Mark]) -> list[Any]:
     found = []
     try:
         for marker in markers:
-            if not (ops := {resolve_op(op).name: op for op in listed(marker.args)}):
+            if not (ops := _ops(marker)):
                 raise OracleError('the marker names no op; write it like @pytest.mark.loss_oracle("cross_entropy")')
             found += [
                 pytest.param(Marked(op, dtype, marker.kwargs, markers), id=f"{name}-{dtype}")
                 for name, op in ops.items()
-                for dtype in chosen_dtypes(marker.kwargs.get("dtype"))
+                for dtype in _request(marker, op).dtypes()
             ]
     except OracleError as error:
         raise pytest.Collector.CollectError(f"{test}: {error}") from None
     return found
+
+
+def _request(marker: pytest.Mark, op: Any) -> Request:
+    return Request(
+        [op], **{key: marker.kwargs[key] for key in ("dtype", "example", "domains", "set") if key in marker.kwargs}
+    )
+
+
+def _ops(marker: pytest.Mark) -> dict[str, Any]:
+    return {resolve_op(_request(marker, op).ops[0]).name: op for op in listed(marker.args)}
 
 
 class Checker:

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 import oracle
-from oracle.checks.inputs.files import read_tensors, reading_source
+from oracle.adapters.tensor_files import read_tensors, reading_source
 
 
 def test_a_safetensors_file_may_hold_float8(tmp_path):

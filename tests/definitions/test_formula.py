@@ -309,3 +309,22 @@ def test_the_object_is_swept_and_calibrated():
 def test_a_misuse_gets_one_line(cli, project, arguments, message):
     ran = cli(*arguments)
     assert ran.code == 2 and message in ran.err
+
+
+@oracle.define(slopes=oracle.shared(), width=2)
+def weighted_square(x, slopes):
+    return sum(slope * each**2 for slope, each in zip(slopes, x, strict=True))
+
+
+def test_a_shared_tensor_gets_the_sum_of_its_rows_gradients_and_a_row_keeps_its_width():
+    exact = oracle.eval(weighted_square, x=[[1, 2], [3, 4]], slopes=[1, 1], reduction="sum")
+    assert exact.reference["grad:slopes"].tolist() == [10, 20]
+    with pytest.raises(oracle.OracleError, match=r"x must have the shape \(1, 2\)"):
+        oracle.eval(weighted_square, x=[[1, 2, 3]], slopes=[1, 1, 1])
+
+    def unrolled(x, slopes):
+        first, second = x.unbind(-1)
+        return slopes[0] * first * first + slopes[1].detach() * second * second
+
+    report = oracle.compare(weighted_square, unrolled, dtype="float32", order=1)
+    assert {finding.quantity for finding in failing(report)} == {"grad:slopes", "jvp:slopes"}

@@ -21,6 +21,8 @@ _CHECK_KEYS: dict[str, Any] = {
     "backend": _NAMES,
     "impl": _NAMES,
     "impl_dir": str,
+    "example": str,
+    "domains": dict[str, str | list[float]],
     "dtype": _NAMES,
     "device": str,
     "strict": bool,

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from oracle.adapters.tensor_files import as_native
 from oracle.cases.plan import FIRST_ORDER
-from oracle.checks.inputs.files import as_native
 from oracle.errors import OracleError, summary, unknown
 from oracle.spec.arguments import bind
 from oracle.spec.case import Case, Regime

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from oracle.adapters.tensor_files import read_tensors, reading_source
 from oracle.cases.plan import FIRST_ORDER
 from oracle.checks.inputs.batch import CHUNK, Batch
 from oracle.checks.inputs.chunks import Chunks
-from oracle.checks.inputs.files import read_tensors, reading_source
 from oracle.checks.inputs.whole import WholeCall, whole_case
 from oracle.errors import OracleError
 from oracle.judge.grader import Grader

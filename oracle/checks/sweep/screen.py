@@ -1,7 +1,7 @@
 """Clear whole blocks against the JAX reference, with the grading rule fused into one pass over them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from oracle.checks.sweep.calls import Results, padded
 from oracle.checks.sweep.plan import BLOCK
+from oracle.expect.doubles import truth_in_float64
 from oracle.expect.scale import unit_gain
 from oracle.expect.screen import on_cpu, reference_results
 from oracle.expect.tolerance import accurate_tolerance, is_accurate
@@ -36,6 +37,9 @@ class BlockScreen:
     quantities: Sequence[Quantity]
 
     def reference(self, units: Units, length: int | None = None) -> Reference:
+        if units.overload.screens_itself:
+            truth = truth_in_float64(replace(units, arrays=units.tensors), self.quantities, self.dtype)
+            return {quantity: truth[quantity][:2] for quantity in self.quantities}
         length = length or _length(len(units))
         function = _reference(units.overload, tuple(units.options.items()), tuple(self.quantities))
         arrays = {name: padded(x, length) if name in self.swept else x[:1] for name, x in units.tensors.items()}

@@ -154,6 +154,23 @@ def _convolution(x: Node, weight: Node, bias: Node | None, *settings: Any) -> No
     return result if bias is None else result + bias.reshape((bias.size, 1))
 
 
+def _histogram(x: Node, bins: int, low: float, high: float) -> Node:
+    if low == high:
+        raise NotImplementedError
+    places = minimum(c.floor((x - low) * bins / (high - low)), bins - 1).to(Kind.INTEGER)
+    return c.add_at(constant(np.zeros(bins)), node(1.0), where((x >= low) & (x <= high), places, bins))
+
+
+def _counts(x: Node, weights: Node | None, least: int) -> Node:
+    values = x.parameters["value"]
+    return c.add_at(constant(np.zeros(max(least, values.max(initial=-1) + 1), int)), node(weights or 1), x)
+
+
+def _distances(a: Node, b: Node, order: float, *_: Any) -> Node:
+    differences = a.reshape((*a.shape[:-1], 1, a.shape[-1])) - b.reshape((*b.shape[:-2], 1, *b.shape[-2:]))
+    return c.norm(differences, order, [differences.ndim - 1])
+
+
 def _scaled_sum(x: Node, term: Node, beta: float, alpha: float) -> Node:
     return x * beta + term * alpha if beta else term * alpha
 
@@ -243,6 +260,12 @@ _TABLE: dict[str, Callable[..., Any]] = {
     "var_mean.correction": lambda x, dim, correction=None: (_variance(x, dim, correction), c.mean(x, _axes(x, dim))),
     "linalg_vector_norm": lambda x, order, dim, _: c.norm(x, order, _axes(x, dim)),
     "logsumexp": _reduction(c.logsumexp),
+    "histc": _histogram,
+    "bincount": _counts,
+    "_cdist_forward": _distances,
+    "_euclidean_dist": lambda a, b: _distances(a, b, 2),
+    "cummax": _along(lambda x, axis: c.scan(maximum, x, axis)),
+    "cummin": _along(lambda x, axis: c.scan(minimum, x, axis)),
     "cumsum": _along(c.cumsum),
     "cumprod": _along(lambda x, axis: c.scan(Node.__mul__, x, axis)),
     "logcumsumexp": _along(lambda x, axis: c.scan(c.logaddexp, x, axis)),

@@ -32,7 +32,9 @@ def shapes_depend_on_values(op: Any, args: Any) -> bool:
 def lower(name: str, op: Any, functional: Any, given: Mapping[str, Any], args: Any, kwargs: Any) -> list[Node] | None:
     """The result of the `op`, or None if it is no move. `given` has its arguments by name, with nodes for tensors."""
     originals = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
-    if name == "scatter_add" or (name == "scatter" and given.get("reduce") == "add"):
+    if name == "scatter_add" or (
+        name.startswith("scatter") and given.get("reduce") in ("add", "sum") and given.get("include_self", True)
+    ):
         updates = node(given["src"] if "src" in given else given["value"])
         updates = updates[tuple(map(slice, given["index"].shape))] if updates.ndim else updates
         return [_added(torch.ops.aten.gather, given, originals, ("dim", "index"), updates)]

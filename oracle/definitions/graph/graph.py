@@ -29,6 +29,8 @@ class Step:
     dtype: str
     #: What the framework computed, as float64, if that was asked for.
     observed: Array | None
+    #: It lies inside a function that has a derivative of its own.
+    custom: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +59,8 @@ class Graph:
     inputs: list[Node] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     guards: list[Guard] = field(default_factory=list)
+    #: Some step is under torch's `no_grad`, which stops a gradient and lets a forward derivative through.
+    has_no_grad: bool = False
     #: None if the function raised `error`, or waits for an answer.
     output: Node | None = None
     error: Exception | None = None
@@ -101,6 +105,15 @@ def ancestors(roots: Iterable[Node], known: Values | None = None) -> list[Node]:
             found.add(node)
             waiting += node.operands
     return sorted(found, key=lambda node: node.serial)
+
+
+def descendants(roots: Iterable[Node], nodes: Iterable[Node]) -> set[Node]:
+    """The `roots`, and those of the ordered `nodes` that depend on them."""
+    found = set(roots)
+    for node in nodes:
+        if not found.isdisjoint(node.operands):
+            found.add(node)
+    return found
 
 
 def compute(root: Node, values: Values) -> Value:

@@ -141,7 +141,7 @@ class _Walk:
             result = meaning[place].to(_kind(dtype))
             result = result.reshape(shape) if result.size == np.prod(shape) else result.broadcast(shape)
             observed = None if array is None else np.asarray(array).astype(result.kind.numpy)
-            self.graph.steps.append(Step(name, source, nodes, result, str(dtype), observed))
+            self.graph.steps.append(Step(name, source, nodes, result, str(dtype), observed, self.custom))
             results.append(_Tensor(result, array))
         return results
 

@@ -160,9 +160,6 @@ class Node:
     def __invert__(self) -> "Node":
         return pointwise("invert", self)
 
-    def __bool__(self) -> bool:
-        raise TypeError("a node has no value while it is recorded")
-
 
 def constant(value: Any) -> Node:
     """A node that holds the number or array `value`."""

@@ -182,6 +182,9 @@ def _computed(*operands: Array, function: Callable[..., Array]) -> Array:
 
 SPECIAL = ("sin", "cos", "asin", "acos", "atan", "asinh", "acosh", "atanh", "erfinv")
 
+#: The primitives whose results each depend on other elements than their own.
+OF_WHOLE_TENSORS = ("argsort", "computed", "peak", "transpose", "join", "take", "add_at", "sum", "cumsum", "matmul")
+
 PRIMITIVES: dict[str, Callable[..., Any]] = {
     "constant": _constant,
     "pi": functions.pi,

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -53,9 +54,17 @@ class Evaluated:
 class Recorded:
     """A torch or JAX `function` of tensors that returns one tensor."""
 
-    def __init__(self, function: Callable[..., Any], framework: str, *, observes: bool = False) -> None:
-        """With `observes`, each step keeps what the framework computed on the first arguments."""
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        framework: str,
+        context: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        *,
+        observes: bool = False,
+    ) -> None:
+        """Each recording is made in the `context`. With `observes`, its steps keep what the framework computed."""
         self._function, self._record, self._observes = function, recorder_of(framework), observes
+        self._context = context
         self._graphs: dict[object, Graph] = {}
 
     def evaluate(self, tensors: Sequence[Value], dtype: DType) -> Evaluated:
@@ -106,7 +115,7 @@ class Recorded:
 
     def _filled(self, graph: Graph, arrays: Sequence[Array], dtype: DType) -> Graph:
         try:
-            with warnings.catch_warnings():
+            with self._context(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 self._record(graph, self._function, arrays, dtype)
         except Unanswered:

@@ -155,6 +155,7 @@ class _Recorder(TorchDispatchMode):
         return result.broadcast(shape) if result.ndim <= len(shape) else unsupported("", shape, kind)
 
     def _keep(self, op: Any, tensor: torch.Tensor, result: Node, operands: tuple[Node, ...], in_place: bool) -> None:
+        self.graph.has_no_grad |= self._without_gradient() and result.kind is Kind.REAL
         if in_place:
             self.memory.write(tensor, result, seen_by_autograd=not self._without_gradient())
         else:
@@ -163,7 +164,9 @@ class _Recorder(TorchDispatchMode):
         if not self._decomposing:
             observed = numbers(tensor) if self.graph.observes else None
             dtype, name = str(tensor.dtype).removeprefix("torch."), op.overloadpacket.__name__.strip("_")
-            self.graph.steps.append(Step(name, innermost(stack()), operands, result, dtype, observed))
+            self.graph.steps.append(
+                Step(name, innermost(stack()), operands, result, dtype, observed, _in_custom_forward())
+            )
 
     def read_out(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor's value for Python to decide by, which the graph then guards."""
