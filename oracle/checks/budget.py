@@ -154,6 +154,9 @@ def _measured(judge: Judge) -> Prices:
         return plan.case(units.take(np.arange(count) % 2), overload.batch(count))
 
     base = 0.0
+    if overload.whole:
+        # Its sizes are its own, and only the number of its calls can be cut.
+        return Prices(probes(iter([plan.plain()]))[1])
     small, base = probes(iter([repeated(1, 3)]))
     long, for_long = probes(repeated(count, 3) for count in _PROBES if overload.ranks.stop > 1)
     wide, for_wide = probes(repeated(1, width) for width in _PROBES if overload.main.core and width <= overload.widest)
