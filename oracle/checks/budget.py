@@ -18,6 +18,8 @@ from oracle.spec.case import Case, Variant
 from oracle.spec.observation import Adapter, Cost, Reading
 from oracle.spec.quantity import VALUE
 
+#: What a report says was not checked, where cases were scaled down.
+FULL_SIZES = "full sizes"
 #: For one op and one dtype of a user's function, if no budget is given. Measured by a clock, the cost of a call varies
 #: with the machine's load, so that budget is far above what any ordinary function needs.
 _USUAL_SECONDS, _INTERPRETED_SECONDS = 120.0, 25.0
@@ -94,7 +96,7 @@ class Budget:
         if self._dropped:
             parts.append(f"{self._dropped} cases dropped")
         if parts:
-            self._judge.leave_out("full sizes", f"too slow for --budget: {', '.join(parts)}")
+            self._judge.leave_out(FULL_SIZES, f"too slow for --budget: {', '.join(parts)}")
 
     def _cost(self, case: Case, count: int) -> float:
         """Of the `case` with at most `count` units."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from oracle.checks.budget import FULL_SIZES
 from oracle.checks.gate.changes import Change, ChangeKind
 from oracle.checks.gate.records import Record
 from oracle.checks.gate.runs import Run, gaps
@@ -29,7 +30,8 @@ def coverage_changes(run: Run, record: Record, *, other_release: bool) -> Iterat
         lost = [each for each in quantities if record.checks(each) and each not in record.unchecked.get(what, ())]
         if lost and _narrows(what, results[lost[0]], record, other_release):
             text = f"{what} is no longer checked ({results[lost[0]].uncovered[what]})"
-            yield Change(ChangeKind.LOST, run.key, ", ".join(lost), text)
+            change = Change(ChangeKind.LOST, run.key, ", ".join(lost), text)
+            yield change.tolerated("a busy machine can do this") if what == FULL_SIZES else change
     if record.cases and run.evidence:
         yield from (Change(ChangeKind.LOST, run.key, "", text) for text in _weaker_settings(run, record))
 
@@ -50,7 +52,7 @@ def _refusals(run: Run, record: Record, result: Result) -> Iterator[Change]:
     if not (run.evidence and record.cases):
         return
     before, now = record.refused.get(result.quantity, {}), run.evidence.refused.get(result.quantity, {})
-    spare = 1 if run.settings.get("seed") == record.settings.get("seed") else 2
+    spare = 1 if record.has_cases_of(run) else 2
     if more := [kind for kind, count in now.items() if count > spare * before.get(kind, 0) + spare - 1]:
         more.sort(key=lambda kind: kind in before)
         text = f"more calls give no result than was accepted, such as those {more[0]}"
@@ -66,6 +68,8 @@ def _weaker_settings(run: Run, record: Record) -> Iterator[str]:
     for name in ("strict", "huge"):
         if before.get(name) and not now.get(name):
             yield f"the check no longer has {name} = true"
+    if "budget" in now and not (isinstance(was := before.get("budget"), int | float) and was <= now["budget"]):
+        yield f"the check now has a budget of only {now['budget']:g} s for this run"
     for name in ("device", "like"):
         if now.get(name) != before.get(name):
             yield f"the check's {name} is {now.get(name, 'not set')}, and was {before.get(name, 'not set')}"

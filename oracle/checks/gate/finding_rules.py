@@ -40,31 +40,33 @@ class _Margins:
 _WRONG = _Margins(place=1.0625, error=2, points=1.125)
 #: Cancellation magnifies the last bit of an intermediate, so each point's error is close to a random draw.
 _IMPRECISE = _Margins(place=2, error=16, points=1.5, spare_points=16)
-#: Another seed draws other points, which may lie nearer to a fault's onset or to its peak.
-_OTHER_SEED = _Margins(place=4, error=16, points=2, spare_points=16)
-#: Another release has cases of its own, in any number.
-_OTHER_RELEASE = _Margins(place=4, error=math.inf, points=math.inf)
+#: Another seed or release has points of its own, which may lie this much nearer to a fault's onset.
+_OTHER_PLACE = 4
+#: Outside these sizes the points are too sparse for one seed's ranges to hold another's.
+_DENSE = (2.0**-32, 2.0**16)
 
 
 def finding_changes(run: Run, record: Record, *, other_release: bool) -> Iterator[Change]:
     """The findings of the `run` that are new or worse than the `record` accepts."""
-    other_seed = run.settings.get("seed") != record.settings.get("seed")
+    other_cases = other_release or not record.has_cases_of(run)
     for result, finding in run.findings:
         if finding.verdict is Verdict.LOSSY:
             # The figures of its workloads say more, and `workload_rules` compares those.
             continue
-        if other_release:
-            yield from _across_releases(run, record, result, finding)
+        if other_cases:
+            yield from _on_other_cases(run, record, result, finding)
         elif finding.fails or (record.checks(result.quantity) and finding.verdict is not Verdict.CONVENTION):
-            margins = _IMPRECISE if finding.verdict is Verdict.IMPRECISE else _WRONG
-            yield from _within_release(run, record, result, finding, _OTHER_SEED if other_seed else margins)
+            yield from _on_the_same_cases(run, record, result, finding)
 
 
-def _within_release(run: Run, record: Record, result: Result, finding: Finding, margins: _Margins) -> Iterator[Change]:
+def _on_the_same_cases(run: Run, record: Record, result: Result, finding: Finding) -> Iterator[Change]:
+    margins = _IMPRECISE if finding.verdict is Verdict.IMPRECISE else _WRONG
     entries = [each for each in record.entries(result.quantity) if each.verdict is not Verdict.LOSSY]
     if not finding.clear_points:
         # It is just over its bound. A last bit explains that, unless it is wrong where all was accurate.
-        if finding.verdict is Verdict.IMPRECISE or (entries and not _outside(finding.ranges, entries, _IMPRECISE)):
+        if finding.verdict is Verdict.IMPRECISE or (
+            entries and not _outside(finding.ranges, entries, _IMPRECISE.place)
+        ):
             return
     elif accepted := [each for each in entries if _may_explain(each, finding)]:
         if objection := _objection(finding, accepted, result, margins):
@@ -76,23 +78,36 @@ def _within_release(run: Run, record: Record, result: Result, finding: Finding, 
     yield change.tolerated("extreme inputs fail only with strict") if finding.extreme and not finding.fails else change
 
 
-def _across_releases(run: Run, record: Record, result: Result, finding: Finding) -> Iterator[Change]:
-    """Causes, bounds and counts all move between releases, so only a finding's kind and place are compared."""
+def _on_other_cases(run: Run, record: Record, result: Result, finding: Finding) -> Iterator[Change]:
+    """Causes, errors and counts all move with the cases, so only a finding's kind and place are compared."""
     if not finding.fails:
         return
+    # A fault that needs a certain kind of call is seen at a few random inputs, and not always in every quantity.
+    needs = set(finding.needs) - {MANY}
+    for entry in record.findings:
+        same_fault = entry.quantity == result.quantity or (entry.sign, entry.needs) == (finding.sign, finding.needs)
+        if needs & set(entry.needs) and same_fault and carries(entry, finding):
+            return
     accepted = [each for each in record.entries(result.quantity) if carries(each, finding)]
+    strays = _outside(finding.clear_ranges, accepted, _OTHER_PLACE)
     if not accepted:
         yield unaccepted(run, record, result, finding)
-    elif objection := _objection(finding, accepted, result, _OTHER_RELEASE):
-        yield Change.about(run, objection[0], result, finding, objection[1])
+    elif strays := [each for each in strays if not each or _DENSE[0] <= abs(each) <= _DENSE[1]]:
+        yield Change.about(run, ChangeKind.NEW, result, finding, _also_at(strays))
+
+
+def _also_at(strays: Sequence[float]) -> str:
+    return f"also at {', '.join(brief(each) for each in strays[:4])}, outside the accepted ranges"
 
 
 def carries(entry: Entry, finding: Finding | Entry) -> bool:
-    """Whether what an earlier release wrote down as the `entry` may be what this one calls the `finding`."""
+    """Whether the `entry`, from other cases and perhaps another rule, may be of the same fault as the `finding`."""
     if entry.sign in _DEFECTS or finding.sign in _DEFECTS:
         return entry.sign == finding.sign
     if finding.verdict is Verdict.LOSSY:
         return True
+    if entry.extreme and not finding.extreme:
+        return False
     if math.isinf(finding.excess) and not math.isinf(entry.excess):
         return False
     return entry.verdict.severity >= finding.verdict.severity or finding.excess <= _BOUNDS_APART
@@ -124,8 +139,8 @@ def _objection(
     spans = finding.clear_ranges
     if finding.verdict is Verdict.IMPRECISE:
         spans = tuple((low, high) for low, high in spans if low != high)
-    if strays := _outside(spans, accepted, margins):
-        return ChangeKind.NEW, f"also at {', '.join(brief(each) for each in strays[:4])}, outside the accepted ranges"
+    if strays := _outside(spans, accepted, margins.place):
+        return ChangeKind.NEW, _also_at(strays)
     near = [each for each in accepted if meets(each, finding.ranges)] or accepted
     if finding.excess > margins.error * (excess := max(each.excess for each in near)):
         return ChangeKind.LARGER, f"its error is {finding.excess:.2g} times the bound, and was {excess:.2g}"
@@ -142,17 +157,17 @@ def _counts_with(other: Finding, finding: Finding, accepted: list[Entry], margin
     if other is finding or finding.verdict is Verdict.IMPRECISE:
         return True
     alike = (family(other.sign), other.needs) == (family(finding.sign), finding.needs)
-    return alike and not _outside(other.clear_ranges, accepted, margins)
+    return alike and not _outside(other.clear_ranges, accepted, margins.place)
 
 
 def _widened(ranges: Ranges, factor: float) -> list[tuple[float, float]]:
     return [(min(low * factor, low / factor), max(high * factor, high / factor)) for low, high in ranges]
 
 
-def _outside(spans: Ranges, entries: Sequence[Entry], margins: _Margins) -> list[float]:
+def _outside(spans: Ranges, entries: Sequence[Entry], factor: float) -> list[float]:
     """The ends of the `spans` that no entry holds. Only the ends are known to be points: a span may bridge a gap."""
     ends = np.unique(np.array(spans, float))
-    held = inside(ends, [span for each in entries for span in _widened(each.ranges, margins.place)])
+    held = inside(ends, [span for each in entries for span in _widened(each.ranges, factor)])
     return [float(end) for end in ends[~held]]
 
 

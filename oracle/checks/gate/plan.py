@@ -58,7 +58,7 @@ def run_check(planned: CheckJob) -> Run:
     done = run_job(job, recorder.add)
     replays = replay(job, [*planned.witnesses, *witnesses_in(done.results)])
     settings = {"set": strict(dict(job.pins)), "seed": job.seed, "strict": job.strict, "huge": job.huge}
-    settings |= {"like": job.like, "device": None if job.device == "cpu" else job.device}
+    settings |= {"budget": job.budget, "like": job.like, "device": None if job.device == "cpu" else job.device}
     return Run(
         planned.key,
         tuple(replace(each, backend=subject) for each in done.results),

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import numpy as np
 from msgspec import Meta, Struct
 
+from oracle.checks.budget import FULL_SIZES
 from oracle.checks.gate.evidence import FLOOR, Errors
 from oracle.checks.gate.runs import Run, gaps, landmark_name
 from oracle.checks.gate.witnesses import stored_result
@@ -96,6 +97,11 @@ class Record(_Stored, frozen=True):
     def checks(self, quantity: str) -> bool:
         """Whether the `quantity` was checked."""
         return self.verdicts.get(quantity, Verdict.UNCOVERED) is not Verdict.UNCOVERED
+
+    def has_cases_of(self, run: Run) -> bool:
+        """Whether the `run` drew the same cases. A budget scales them down by the clock, and so never twice alike."""
+        is_scaled = FULL_SIZES in self.unchecked or FULL_SIZES in gaps(run.results)
+        return not is_scaled and run.settings.get("seed") == self.settings.get("seed")
 
     def entries(self, quantity: str) -> list[Entry]:
         """The accepted findings of the `quantity`."""

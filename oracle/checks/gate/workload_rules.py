@@ -18,7 +18,7 @@ _SINGLE_NUMBER = 2
 
 def workload_changes(run: Run, record: Record, *, other_release: bool) -> Iterator[Change]:
     """At most one change for each quantity of the `run` that is lossy, and more so than the `record` accepts."""
-    same_batches = not other_release and run.settings.get("seed") == record.settings.get("seed")
+    same_batches = not other_release and record.has_cases_of(run)
     for result in run.results:
         own = [each for each in result.findings if not each.shared]
         lossy = next((each for each in own if each.verdict is Verdict.LOSSY), None)

@@ -115,3 +115,28 @@ def test_diff_refuses_what_is_no_report(cli, tmp_path, text):
 def test_two_runs_that_checked_nothing_are_not_the_same():
     nothing = Report((Result("l1", "torch", DType.FLOAT32, "value", Verdict.UNCOVERED),))
     assert oracle.diff(nothing, nothing).exit_code == 2
+
+
+SPARSE = {"needs": ("weight",), "sign": "denominator"}
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "passes"),
+    [
+        (finding(), finding(sign="slightly-off", ranges=((1.0, 9.0), (1e30, 1e31)), points=900, excess=1e9), True),
+        (finding(**SPARSE), finding(**SPARSE, ranges=((-0.1, -0.1),)), True),
+        (finding(), finding(ranges=((2.0, 4.0), (-1.0, -1.0))), False),
+        (finding(**SPARSE), finding(ranges=((-0.1, -0.1),)), False),
+        (finding(), finding(excess=float("inf")), False),
+        (finding(), finding(sign="exception"), False),
+        (replace(finding(), extreme=True, fails=False), finding(), False),
+    ],
+)
+def test_under_another_seed_a_finding_is_held_to_its_kind_and_place(before, after, passes):
+    assert oracle.diff(report(before, seed=0), report(after, seed=1)).passed is passes
+
+
+def test_cases_that_a_busy_machine_scaled_down_are_shown_and_do_not_fail():
+    (result,) = report(finding(ranges=((1.5, 4.0),))).results
+    scaled = Report((replace(result, uncovered={"full sizes": "too slow"}),))
+    assert [change.kind for change in oracle.diff(report(finding()), scaled).changes] == ["tolerated change"]

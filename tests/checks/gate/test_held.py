@@ -114,7 +114,9 @@ def test_refusing_more_calls_is_lost_coverage(project):
     assert "lost coverage" in kinds(oracle.gate())
 
 
-@pytest.mark.parametrize("keys", [{"set": "{ lambd = 0.5 }"}, {"strict": "false"}, {"limits": "{ range = [-9, 9] }"}])
+@pytest.mark.parametrize(
+    "keys", [{"set": "{ lambd = 0.5 }"}, {"strict": "false"}, {"budget": 500}, {"limits": "{ range = [-9, 9] }"}]
+)
 def test_a_named_check_may_be_widened_but_not_weakened(project, keys):
     check = {"op": "hardshrink", "parameters": "x, lambd=0.5", "name": '"mine"', "dtype": '"float64"', "strict": "true"}
     body = "return np.where(np.abs(x) <= lambd, 0, x)"
