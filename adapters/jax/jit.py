@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from oracle.adapters.framework import Call, Framework, Wrapper, passed_through, raising_module
-from oracle.adapters.jax.compilations import remembered
+from oracle.compiling import remembered, unoptimized_options
 from oracle.errors import OracleError, summary
 from oracle.lazy import x64_is_on
 from oracle.spec.case import Case, Variant
@@ -28,23 +27,6 @@ _NO_DERIVATIVE = re.compile(
 _MIXED_DTYPES = re.compile(r"\b(same dtypes?|equal (output )?types|identical types)\b")
 #: What JAX raises when Python code asks for the value of a traced array.
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
-#: The same XLA program, whose machine code is built in a sixth of the time. Its last bits may differ.
-_UNOPTIMIZED: dict[str, Any] = {
-    "xla_backend_optimization_level": 0,
-    "xla_cpu_use_fusion_emitters": False,
-    "xla_cpu_parallel_codegen_split_count": 1,
-}
-
-
-@cache
-def _unoptimized_options() -> dict[str, Any]:
-    """Those of the options that this version of XLA knows."""
-    nothing, known = jax.jit(lambda: None).lower(), {}
-    for name, value in _UNOPTIMIZED.items():
-        with suppress(jax.errors.JaxRuntimeError):
-            nothing.compile({name: value})
-            known[name] = value
-    return known
 
 
 def vmapped(call: Call) -> Call:
@@ -114,7 +96,7 @@ class Jax(Framework):
         return [Wrapper(vmapped)] if case.variant is Variant.VMAP else []
 
     def compile(self, program: Call, case: Case) -> Call:
-        options = _unoptimized_options() if case.unoptimized and self.skips_optimizing else None
+        options = unoptimized_options() if case.unoptimized and self.skips_optimizing else None
         return jax.jit(program, compiler_options=options)
 
     def declines(self, error: BaseException, case: Case) -> Failure | None:

@@ -10,13 +10,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from oracle.cases.sampler import Sampler
-from oracle.spec.case import Regime
+from oracle.spec.case import TRAINING, Regime
 from oracle.spec.domains import Classes, Interval
 from oracle.spec.dtypes import Array
 from oracle.spec.op import Tensor
 from oracle.spec.units import Units
 
-TRAINING = (Regime.FRESH, Regime.MID_TRAINING, Regime.CONVERGED)
 #: The standard deviation of logits and activations.
 SPREAD = dict(zip(TRAINING, (1.0, 2.0, 4.0), strict=True))
 #: The standard deviation of a prediction around its target.

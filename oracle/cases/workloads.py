@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from oracle.cases.plan import FIRST_ORDER, Plan
-from oracle.cases.regimes import TRAINING, training_units
+from oracle.cases.regimes import training_units
 from oracle.cases.sampler import Sampler
-from oracle.spec.case import Case, Regime
+from oracle.spec.case import TRAINING, Case, Regime
 from oracle.spec.domains import Classes
 from oracle.spec.dtypes import Array, DType
 from oracle.spec.quantity import Mode

@@ -75,7 +75,7 @@ def _calibrate_jobs(jobs: Sequence[Job]) -> Fit:
     """The jobs are those of one op and one backend, one for each dtype."""
     op, calls, uncovered = resolve_op(jobs[0].op), list[Call](), dict[str, str]()
     for overload in op.overloads:
-        graders = list(_offered(jobs, overload, uncovered, secondary=bool(calls)))
+        graders = list(_offered(jobs, overload, uncovered))
         if not graders:
             continue
         grader = graders[0]
@@ -95,10 +95,8 @@ def _calibrate_jobs(jobs: Sequence[Job]) -> Fit:
     return Fit(op.name, jobs[0].backend_name, tuple(calls), uncovered, jobs[0].strict)
 
 
-def _offered(
-    jobs: Sequence[Job], overload: Overload, uncovered: dict[str, str], *, secondary: bool
-) -> Iterator[Grader]:
-    """A grader for each dtype in which an ordinary call is not refused. Users may lack a `secondary` overload."""
+def _offered(jobs: Sequence[Job], overload: Overload, uncovered: dict[str, str]) -> Iterator[Grader]:
+    """A grader for each dtype in which an ordinary call is not refused."""
     for job in jobs:
         try:
             grader = grader_of(job, overload)
@@ -107,7 +105,6 @@ def _offered(
             continue
         plain = grader.scope.fit(Plan(grader.scope).plain())
         result = call(grader.adapter, plain, [VALUE]).results[VALUE] if plain else None
-        optional = secondary and job.backend_name not in BUILT_IN
         if isinstance(result, Failure) and result.why is not Why.CRASHED and (result.why is Why.REFUSED or optional):
             uncovered[_named(overload, job.dtype)] = result.message
         else:

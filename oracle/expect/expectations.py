@@ -18,7 +18,7 @@ from oracle.expect.screen import screened_truth, summed_gradient
 from oracle.expect.solution import Solution, essentials
 from oracle.expect.tolerance import Expected
 from oracle.expect.truth import ANY_FINITE, ANYTHING
-from oracle.spec.case import Case
+from oracle.spec.case import TRAINING, Case
 from oracle.spec.dtypes import Array, DType
 from oracle.spec.op import Tensor
 from oracle.spec.quantity import VALUE, Mode, Quantity
@@ -215,9 +215,10 @@ class Expectations:
         exact, sensitivity, open_offset, open_radius = truth[quantity]
         gain, terms = column(unit_gain(units, quantity), exact), max(units.sizes.values(), default=1)
         accurate = tolerance.accurate_tolerance(exact, sensitivity, gain, terms, dtype)
-        if not self.solution.sensitive:
+        is_first_look, never = not self.solution.sensitive, np.broadcast_to(False, exact.shape)
+        if is_first_look and self.case.regime not in TRAINING:
             # A first look at a large call only asks whether all is accurate.
-            return Expected(exact, accurate, accurate, open_offset, open_radius, np.broadcast_to(False, exact.shape))
+            return Expected(exact, accurate, accurate, open_offset, open_radius, never)
         scale = scales(units, truth.quantities)[quantity] * gain
         if (sizes := self._term_sizes.get(Quantity(Mode.GRAD, quantity.arg))) is not None:
             scale = np.maximum(
@@ -230,6 +231,10 @@ class Expectations:
         imprecise = tolerance.imprecise_tolerance(
             exact, sensitivity, gain, terms, dtype, order=quantity.mode.order, scale=scale, drift=drift
         )
+        # The points of a generated workload are only kept from being wrong. Its norm judges the rest.
+        accurate = imprecise if self.case.regime in TRAINING else accurate
+        if is_first_look:
+            return Expected(exact, accurate, imprecise, open_offset, open_radius, never)
         limit = dtype.max * np.where((gain > 0) & (gain < 1), gain, 1)
         if quantity == VALUE:
             return Expected(exact, accurate, imprecise, open_offset, open_radius, np.abs(exact) + accurate > limit)

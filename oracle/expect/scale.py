@@ -9,16 +9,18 @@ from oracle.cases.regimes import training_units
 from oracle.cases.sampler import Sampler
 from oracle.cases.scope import Scope
 from oracle.expect.exact_truth import exact_truth
-from oracle.expect.screen import screened_truth
+from oracle.expect.screen import formula_options, screened_truth
 from oracle.expect.solution import EXACT_SIZE, essentials, is_of_shared, solved
 from oracle.spec.case import Case, Regime
 from oracle.spec.dtypes import Array, DType
 from oracle.spec.op import Overload, Scalar
-from oracle.spec.quantity import Mode, Quantity
+from oracle.spec.quantity import Mode, Quantity, quantities_of
 from oracle.spec.units import Units, per_unit
 
 #: A scale is measured on about this many numbers, in no fewer units than the second number.
 _SAMPLE_SIZE, _FEWEST_UNITS = 48, 2
+#: Rows are measured at the next of these widths, so that few measurements serve all calls.
+_WIDTHS = (4, 16, 64, 256)
 
 
 def unit_gain(units: Units, quantity: Quantity | None = None) -> Array:
@@ -38,25 +40,27 @@ def unit_gain(units: Units, quantity: Quantity | None = None) -> Array:
 def scales(units: Units, quantities: Sequence[Quantity]) -> dict[Quantity, float]:
     """The scale of each of the `quantities` in calls like that of the `units`, before any weights.
 
-    It is the root mean square, over a fresh workload with the same options and core sizes, of each unit's largest
-    element. So it depends on no input. A forward or second derivative is made from the gradient, and has at least that
-    scale.
+    It is the root mean square, over a fresh workload with the same options and rows about as wide, of each unit's
+    largest element. So it depends on no input. A forward or second derivative is made from the gradient, and has at
+    least that scale.
     """
-    options = tuple({**units.options, **{k: v for k, v in units.overload.defaults.items() if k == "reduction"}}.items())
-    sizes = units.overload.whole.typical_sizes(units.sizes) if units.overload.whole else units.sizes
-    return _scales(units.overload, options, tuple(sizes.items()), tuple(units.tensors), tuple(quantities))
+    overload = units.overload
+    width = min(overload.widest, next((each for each in _WIDTHS if each >= units.width), _WIDTHS[-1]))
+    order = max(quantity.mode.order + (quantity.mode is Mode.JVP) for quantity in quantities)
+    modes = (Mode.VALUE, Mode.GRAD)[: order + 1] if order < 2 else tuple(Mode)
+    return _scales(overload, formula_options(units), width, tuple(units.tensors), modes)
 
 
 @lru_cache(maxsize=1024)
 def _scales(
     overload: Overload,
     options: tuple[tuple[str, Scalar], ...],
-    sizes: tuple[tuple[str, int], ...],
+    width: int,
     tensors: tuple[str, ...],
-    quantities: tuple[Quantity, ...],
+    modes: tuple[Mode, ...],
 ) -> dict[Quantity, float]:
-    scope = Scope(overload, DType.BFLOAT16)
-    sampler = Sampler(scope, scope.rng("scale"), dict(options), tensors, chosen_sizes=dict(sizes))
+    scope, quantities = Scope(overload, DType.BFLOAT16), quantities_of(overload, tensors, modes)
+    sampler = Sampler(scope, scope.rng("scale"), dict(options), tensors, width)
     count = max(_FEWEST_UNITS, _SAMPLE_SIZE // max(sampler.sizes.values(), default=1))
     units = _with_by_products(training_units(sampler, Regime.FRESH, count))
     screened = overload.screens_itself or (overload.stable is not None and units.unit_size > EXACT_SIZE // 2)

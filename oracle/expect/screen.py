@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from oracle.expect.doubles import truth_in_float64
+from oracle.compiling import remembered, unoptimized_options
 from oracle.expect.sensitivity import steps
 from oracle.expect.tolerance import ACCURATE_ROUNDINGS, REFERENCE_EPS
 from oracle.expect.truth import Truth
@@ -22,6 +23,8 @@ from oracle.spec.units import COTANGENT, Units, column, direction
 
 #: Units of up to this many numbers are padded to a power of two, so that calls share their compilations.
 _PADDED_UNIT = 64
+#: On up to this many numbers, optimising the reference's machine code would take longer than running it.
+_OPTIMIZED_SIZE = 1 << 15
 
 
 def screened_truth(
@@ -37,8 +40,9 @@ def screened_truth(
     count, truth = len(units), Truth(units, quantities)
     if units.unit_size <= _PADDED_UNIT and count & (count - 1):
         units = units.take(np.arange(1 << count.bit_length()) % count)
-    settings = (units.overload, _formula_options(units), tuple(quantities), sensitive, dtype if storing else None)
-    values, changes = on_cpu(_compiled(*settings), {key: units.once(key) for key in units.arrays})
+    settings = (units.overload, formula_options(units), tuple(quantities), sensitive, dtype if storing else None)
+    is_small = len(units) * units.unit_size <= _OPTIMIZED_SIZE
+    values, changes = on_cpu(_compiled(*settings, is_small), {key: units.once(key) for key in units.arrays})
     for quantity, value, change in zip(quantities, values, changes, strict=True):
         known = truth[quantity]
         known.value[:] = value[:count]
@@ -55,13 +59,15 @@ def summed_gradient(units: Units, name: str, factors: Array, storage: DType | No
 
     Intermediates that implementations hold are rounded to the dtype `storage`, if there is one.
     """
-    function = _compiled_sum(units.overload, _formula_options(units), name, storage)
+    function = _compiled_sum(
+        units.overload, formula_options(units), name, storage, len(units) * units.unit_size <= _OPTIMIZED_SIZE
+    )
     return np.asarray(on_cpu(function, {key: units.once(key) for key in units.arrays}, factors))
 
 
 def on_cpu(function: Callable[..., Any], *arguments: Any) -> Any:
     """The results of a JAX `function` of the `arguments` as NumPy arrays, computed on the CPU in 64-bit mode."""
-    with jax.enable_x64(True), jax.default_device(_cpu()):
+    with jax.enable_x64(True), jax.default_device(_cpu()), remembered():
         return jax.tree.map(np.asarray, function(*arguments))
 
 
@@ -70,8 +76,8 @@ def _cpu() -> Any:
     return jax.devices("cpu")[0]
 
 
-def _formula_options(units: Units) -> tuple[tuple[str, Scalar], ...]:
-    """The reduction is applied around the unit, so all reductions share one compilation."""
+def formula_options(units: Units) -> tuple[tuple[str, Scalar], ...]:
+    """The `units`' options as a key, with the default reduction. It is applied around the unit, so it changes none."""
     options = {**units.options, **{k: v for k, v in units.overload.defaults.items() if k == "reduction"}}
     return tuple(options.items())
 
@@ -122,7 +128,7 @@ def _results(
     return [found[quantity] for quantity in quantities]
 
 
-def _storing(storage: DType | None, function: Callable[..., Any]) -> Callable[..., Any]:
+def _jitted(storage: DType | None, function: Callable[..., Any], is_small: bool) -> Callable[..., Any]:
     def traced(*arguments: Any) -> Any:
         token = STORAGE.set(storage)
         try:
@@ -130,7 +136,7 @@ def _storing(storage: DType | None, function: Callable[..., Any]) -> Callable[..
         finally:
             STORAGE.reset(token)
 
-    return jax.jit(traced)
+    return jax.jit(traced, compiler_options=unoptimized_options() if is_small else None)
 
 
 @lru_cache(maxsize=32)
@@ -140,16 +146,19 @@ def _compiled(
     quantities: tuple[Quantity, ...],
     sensitive: bool,
     storage: DType | None,
+    is_small: bool,
 ) -> Callable[..., Any]:
-    return _storing(storage, partial(reference_results, overload, dict(options), quantities, sensitive=sensitive))
+    return _jitted(
+        storage, partial(reference_results, overload, dict(options), quantities, sensitive=sensitive), is_small
+    )
 
 
 @lru_cache(maxsize=16)
 def _compiled_sum(
-    overload: Overload, options: tuple[tuple[str, Scalar], ...], name: str, storage: DType | None
+    overload: Overload, options: tuple[tuple[str, Scalar], ...], name: str, storage: DType | None, is_small: bool
 ) -> Callable[..., Any]:
     def gradient(arrays: Mapping[str, Any], factors: Any) -> Any:
         output, pull = jax.vjp(lambda x: _value(overload, dict(options), {**arrays, name: x}), arrays[name])
         return pull(arrays.get(COTANGENT, jnp.ones_like(output)) * column(factors, output))[0]
 
-    return _storing(storage, gradient)
+    return _jitted(storage, gradient, is_small)

@@ -10,7 +10,7 @@ from oracle.expect.exact_truth import exact_truth
 from oracle.expect.screen import screened_truth
 from oracle.expect.truth import ANYTHING, Truth
 from oracle.ops import OPS
-from oracle.spec.case import Case
+from oracle.spec.case import TRAINING, Case
 from oracle.spec.dtypes import Array, DType
 from oracle.spec.op import Batching
 from oracle.spec.quantity import Quantity
@@ -94,7 +94,7 @@ class Solution:
         size = len(units) * units.unit_size
         screened = case.overload.stable is not None and (case.bulk or is_too_large(units))
         quantities = tuple(each for each in case.quantities if not (screened and is_of_shared(units, each)))
-        sensitive = not screened or size <= _LARGE_SIZE
+        sensitive = not screened or (size <= _LARGE_SIZE and case.regime not in TRAINING)
         truth = solved(screened_truth if screened else exact_truth, units, quantities, case.dtype, sensitive=sensitive)
         return cls(units, case.dtype, truth, place, np.full(len(units), screened), sensitive)
 

@@ -145,8 +145,7 @@ class Grader:
                 if rank == WRONG:
                     accused = accused | per_unit(np.isnan(numbers.expected.exact), np.logical_or, False)
                 rows = np.flatnonzero(accused & solution.screened[solution.place])
-                # In a workload, what is imprecise counts only by its norm, which is far above the reference's error.
-                if not len(rows) or (rank == IMPRECISE and case.regime):
+                if not len(rows):
                     break
                 # The reference knows no conventions, and landmarks are where they are.
                 marked = rows[on_landmark(case.units.take(rows), case.dtype)][: _MOST_MARKED if rank == WRONG else 0]

@@ -35,11 +35,9 @@ Results = dict[Quantity, Graded]
 class Judge:
     """Takes one implementation of one overload through the cases that it is given, in one dtype."""
 
-    def __init__(self, grader: Grader, tally: Tally, modes: Sequence[Mode], *, secondary: bool = False) -> None:
-        """The `grader`'s results in these `modes` go to the `tally`. A `secondary` overload may be missing
-        altogether.
-        """
-        self.grader, self.tally, self._secondary = grader, tally, secondary
+    def __init__(self, grader: Grader, tally: Tally, modes: Sequence[Mode]) -> None:
+        """The `grader`'s results in these `modes` go to the `tally`."""
+        self.grader, self.tally = grader, tally
         #: After a crash, no further case is run.
         self.crashed = False
         self._measured: dict[Quantity, list[Measured]] = {}
@@ -74,10 +72,8 @@ class Judge:
             return False
         results = self.grader.examine(case, self.quantities(case))
         value = results[VALUE]
-        if value.failure and (
-            value.failure.why is Why.REFUSED or (self._secondary and value.failure.why is Why.RAISED)
-        ):
-            self.leave_out(self.scope.overload.label if self._secondary else "this dtype", value.failure.message)
+        if value.failure and value.failure.why is Why.REFUSED:
+            self.leave_out("this dtype", value.failure.message)
             return False
         if value.numbers is None:
             self.tally.record(self.grader, value)

@@ -86,10 +86,14 @@ def file_lossy(grader: Grader, account: Account, workloads: list[Measured]) -> N
     lossy = [each for each in workloads if each.excess > 1 and not each.is_wrong]
     if not lossy:
         return
-    measured = max(lossy, key=lambda each: (not each.is_shared, each.excess))
+    worst = max(lossy, key=lambda each: (not each.is_shared, each.excess))
+    # Narrow rows give the smaller witness, if they are nearly as bad.
+    alike = (each for each in lossy if each.is_shared == worst.is_shared and 2 * each.excess >= worst.excess)
+    measured = min(alike, key=lambda each: (each.worst.case.units.unit_size, -each.excess))
     origin, dtype = measured.worst, measured.worst.case.dtype
     assert origin.numbers is not None
-    is_biased = measured.norms.error <= measured.norms.allowed_error(dtype)
+    allowed = measured.norms.allowed_error(dtype)
+    is_biased = measured.norms.error <= allowed
 
     rows = np.argsort(-per_unit(np.nan_to_num(origin.numbers.error, posinf=0) ** 2, np.add, 0))[:2].tolist()
     with np.errstate(all="ignore"):
@@ -100,9 +104,13 @@ def file_lossy(grader: Grader, account: Account, workloads: list[Measured]) -> N
     def shows(candidate: Graded) -> bool:
         if candidate.numbers is None:
             return False
-        norms = grader.norms(candidate)
+        norms = candidate.numbers.norms()
         # One number cannot show a bias, only that it was not rounded to the nearest.
-        is_off = norms.error_squares > 2 * norms.rounding_squares if is_biased else norms.excess(dtype) > 1
+        is_off = (
+            norms.error_squares > 2 * norms.rounding_squares
+            if is_biased
+            else norms.error > max(allowed, norms.allowed_error(dtype))
+        )
         # The witness should be a typical part of the workload, and no input on which cancellation is total.
         return is_off and measured.norms.error / 2 <= norms.error <= max(_TYPICAL * measured.norms.error, 2 * worst_row)
 

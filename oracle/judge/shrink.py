@@ -82,7 +82,7 @@ class Shrinker:
         matters = symptom.verdict in (Verdict.WRONG, Verdict.LOSSY) and not (symptom.extreme and origin.numbers)
         effort = 1 if matters else _LESSER
         self._most_shapes, self._tries = max(2, _SHAPES[grader.adapter.cost] // effort), _TRIES // effort
-        self._screened_shapes = _SCREENED_SHAPES if matters else 0
+        self._screened_shapes = _SCREENED_SHAPES // (2 if symptom.verdict is Verdict.LOSSY else 1) if matters else 0
         # With so few shapes, an unoptimized call would only be compiled twice.
         self._unoptimized = unoptimized and grader.adapter.skips_optimizing and self._most_shapes > 2
         self._shapes: set[object] = set()
@@ -155,7 +155,8 @@ class Shrinker:
             while self._take_smaller(candidates(self.best.case)):
                 pass
         any(map(self._try, simpler.shorter_to_write(self.best.case)))
-        self._simplify_numbers()
+        if self.best.case.units.unit_size <= EXPENSIVE_UNIT or self._symptom.verdict is not Verdict.LOSSY:
+            self._simplify_numbers()
         return self.best if self._is_borne_out(self.best) else None
 
     def _is_confirmed_in_place(self) -> bool:

@@ -23,6 +23,8 @@ WRITTEN_UNITS = 64
 _WIDTHS = (2, 9, 33, 129, 513, 2049)
 #: Up to this length, each unit or class is left out in turn.
 _SHORT = 8
+#: A long axis is tried as repeats of so many of its first places.
+_PERIODS = (8, 61)
 
 
 def complexity(values: Array) -> Array:
@@ -170,6 +172,9 @@ def shorter_to_write(case: Case) -> Iterator[Case]:
     First they are level, but for their masks and their most important classes. Then they repeat their first classes.
     """
     units, letter = case.units, case.overload.main.core[-1:]
+    for other in _free_letters(case):
+        if other != letter and (size := units.sizes[other]) > _WIDTHS[-2]:
+            yield from (with_classes(case, other, np.arange(size) % each, moves_labels=False) for each in _PERIODS)
     if units.width <= WRITTEN_UNITS or letter not in _free_letters(case):
         return
     is_kept = np.isin(np.arange(units.width), _by_importance(units, letter)[: _WIDTHS[1]])
@@ -182,7 +187,7 @@ def shorter_to_write(case: Case) -> Iterator[Case]:
     yield case.with_units(units.updated(level), case.batch, case.copies)
     if not any(map(_is_distribution, case.overload.tensors.values())):
         yield from (
-            with_classes(case, letter, np.arange(units.width) % period, moves_labels=False) for period in (8, 61)
+            with_classes(case, letter, np.arange(units.width) % period, moves_labels=False) for period in _PERIODS
         )
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from oracle.expect.verdict import CONVENTION, GRADES, WRONG, Verdict, worst
+from oracle.expect.verdict import ACCURATE, CONVENTION, GRADES, WRONG, Verdict, worst
 from oracle.judge.graded import Graded, Symptom
 from oracle.judge.grader import Grader
 from oracle.judge.grouping import Findings, Locate
@@ -14,7 +14,7 @@ from oracle.judge.profiling import unit_places
 from oracle.report.causes import Cause
 from oracle.report.error_profile import ErrorProfiler, Places
 from oracle.report.results import Finding, Result, WorkloadError
-from oracle.spec.case import Case
+from oracle.spec.case import TRAINING, Case
 from oracle.spec.dtypes import Array
 from oracle.spec.units import per_unit
 
@@ -76,6 +76,9 @@ class Tally:
         if numbers is None:
             account.counts[WRONG] += bool(graded.defects)
             return
+        if graded.case.regime in TRAINING and not numbers.worst.any():
+            # Its points were held only to the looser tolerance, so they do not count as accurate.
+            return
         ranks, ulps = numbers.worst.copy(), per_unit(numbers.ulps, np.fmax, 0).clip(0)
         for rows in cleared:
             ranks[rows], ulps[rows] = CONVENTION, 0
@@ -85,6 +88,7 @@ class Tally:
         faulty = np.flatnonzero(ranks)
         np.maximum.at(distinct, place[faulty], np.where(unsettled[faulty], len(GRADES), ranks[faulty]))
         counts = np.bincount(distinct, minlength=len(GRADES) + 1)
+        counts[ACCURATE] *= graded.case.regime not in TRAINING
         self.count(graded.quantity.name, counts[:-1], float(ulps.max(initial=0)), int(counts[-1]))
         if graded.by_unit and (len(ranks) > _FEW or ranks.any()):
             account.profiler.add(layout.places, ulps, np.where(unsettled, -1, ranks))

@@ -59,6 +59,10 @@ class Regime(StrEnum):
     GIVEN = "given"
 
 
+#: The regimes of generated workloads.
+TRAINING = (Regime.FRESH, Regime.MID_TRAINING, Regime.CONVERGED)
+
+
 @dataclass(frozen=True, eq=False)
 class Case:
     """The arguments of one call, how it is made, and what is measured on it."""

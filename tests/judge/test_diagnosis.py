@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import oracle
 from oracle.spec.literals import expand
-from tests.render.subjects import abs_overload
+from tests.render.subjects import abs_form
 from tests.zoo.specimen import in_float32, reduce
 
 
@@ -78,7 +78,7 @@ def test_each_form_has_its_own_slightly_wrong_constant():
 
 
 def test_a_flushed_subnormal_makes_no_true_kink():
-    found = failing(oracle.compare("bce_with_logits", abs_overload, dtype="float16"))
+    found = failing(oracle.compare("bce_with_logits", abs_form, dtype="float16"))
     assert {each.sign for each in found} == {"false-kink"}
 
 

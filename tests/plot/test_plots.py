@@ -11,7 +11,7 @@ from oracle.checks.plot_cases import Landmark, trace_plot
 from oracle.checks.traces import UNCHECKED
 from oracle.ops import OPS
 from oracle.run.request import Request
-from tests.render.subjects import HOSTILE, abs_overload, raises_above_three
+from tests.render.subjects import HOSTILE, abs_form, raises_above_three
 
 # Matplotlib only warns of a layout that collapses, and of a glyph that it lacks.
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:oracle.plot")
@@ -32,7 +32,7 @@ def drawn(figure):
 
 
 def test_the_landmark_plot_marks_the_one_wrong_point():
-    value, gradient, second = drawn(plot.landmark("bce_with_logits", abs_overload, backend="torch")).axes
+    value, gradient, second = drawn(plot.landmark("bce_with_logits", abs_form, backend="torch")).axes
     assert (marked(value), marked(gradient), marked(second)) == ([], [(0, 1)], [(0, 0)])
     assert gradient.texts[0].get_text() == "impl at 0: 1, exact 0.5"
     inputs, exact = gradient.lines[0].get_data()
@@ -45,7 +45,7 @@ def test_the_landmark_plot_goes_to_the_ops_own_landmark_which_an_option_moves():
 
 
 def test_the_errors_plot_has_a_line_per_backend_and_bands_on_a_symmetric_log_axis():
-    figure = drawn(plot.errors("bce_with_logits", {"mine": abs_overload}, backend="torch"))
+    figure = drawn(plot.errors("bce_with_logits", {"mine": abs_form}, backend="torch"))
     value, gradient, _ = figure.axes
     assert legend(figure)[:5] == ["torch", "mine", "accurate band", "imprecise band", "wrong band"]
     assert (value.get_xscale(), value.get_xlim(), len(value.collections)) == ("symlog", (-1e6, 1e6), 3)

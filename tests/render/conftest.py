@@ -6,18 +6,18 @@ from playwright.sync_api import sync_playwright
 
 import oracle
 from tests.render.browser import Page
-from tests.render.subjects import abs_overload
+from tests.render.subjects import abs_form
 
 
 @pytest.fixture(scope="session")
 def kinked():
     """torch and the `abs` form of bce_with_logits."""
-    return oracle.compare("bce_with_logits", abs_overload, backend="torch", dtype=["float32", "bfloat16"])
+    return oracle.compare("bce_with_logits", abs_form, backend="torch", dtype=["float32", "bfloat16"])
 
 
 @pytest.fixture(scope="session")
 def swept():
-    return oracle.sweep("bce_with_logits", abs_overload, dtype="float16", set={"target": 0}, resume=False)
+    return oracle.sweep("bce_with_logits", abs_form, dtype="float16", set={"target": 0}, resume=False)
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import torch
 HOSTILE = '</script><img src="https://example.invalid/x" onerror="window.ran=1"><script>window.ran=1</script> $x^$'
 
 
-def abs_overload(input, target):
+def abs_form(input, target):
     return input.clamp(min=0) - input * target + torch.log1p(torch.exp(-input.abs()))
 
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import oracle
-from tests.render.subjects import HOSTILE, abs_overload
+from tests.render.subjects import HOSTILE, abs_form
 
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 
@@ -101,7 +101,7 @@ def test_a_notebooks_settings_neither_matter_nor_change(request):
     torch.set_default_dtype(torch.float64)
     with torch.no_grad(), jax.enable_x64(False):
         before = settings()
-        report = oracle.compare("bce_with_logits", abs_overload, dtype="float32")
+        report = oracle.compare("bce_with_logits", abs_form, dtype="float32")
         figure = oracle.plot.landmark("silu", lambda input: input * jax.nn.sigmoid(input), dtype="float64")
         assert settings() == before
     assert (report.findings[0].sign, report.findings[0].observed) == ("false-kink", [1])

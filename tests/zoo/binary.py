@@ -55,7 +55,7 @@ class Fused(torch.autograd.Function):
 
 
 @correct(LOGITS)
-def abs_overload_with_its_own_backward(x, y):
+def abs_form_with_its_own_backward(x, y):
     return Fused.apply(x, y)
 
 
@@ -70,12 +70,12 @@ def numpy_logaddexp(x, y):
 
 
 @faulty(LOGITS, "false-kink", "grad:input")
-def abs_overload(x, y):
+def abs_form(x, y):
     return x.clamp(min=0) - x * y + torch.log1p(torch.exp(-x.abs()))
 
 
 @faulty(LOGITS, "false-kink", "grad:input")
-def jax_abs_overload(x, y):
+def jax_abs_form(x, y):
     return jnp.maximum(x, 0) - x * y + jnp.log1p(jnp.exp(-jnp.abs(x)))
 
 
@@ -96,7 +96,7 @@ def nan_through_where(x, y):
 
 @faulty(LOGITS, "false-kink overflow", "grad:input")
 def two_faults_at_once(x, y):
-    return torch.where(x < -50, torch.log1p(torch.exp(-x)) + x - x * y, abs_overload(x, y))
+    return torch.where(x < -50, torch.log1p(torch.exp(-x)) + x - x * y, abs_form(x, y))
 
 
 @faulty(LOGITS, "cancellation", strict=True)

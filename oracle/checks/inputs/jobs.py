@@ -79,7 +79,7 @@ def run_batch(job: BatchJob) -> Done:
             tally.leave_out(quantity, "the batch", str(reason))
         return Done(results_of(job, tally, template), [])
     modes = [mode for mode in FIRST_ORDER if mode in job.modes]
-    judge = Judge(grader, tally, modes, secondary=batch.overload is not op.overloads[0])
+    judge = Judge(grader, tally, modes)
     if judge.open():
         whole = None
         if case := whole_case(batch, judge, options):

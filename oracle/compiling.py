@@ -1,4 +1,4 @@
-"""JAX's persistent compilation cache, kept in this package's store while an implementation is called.
+"""Spend less on XLA's compiler: skip its optimisations, and keep its programs in this package's store.
 
 JAX names an entry by the program itself, so an edited function is never served from it. JAX's own folder of files has
 no checksums, never replaces a damaged entry, and is chosen once for the whole process, so it is not used.
@@ -9,16 +9,33 @@ import hashlib
 import os
 from collections.abc import Iterator
 from functools import cache
+from typing import Any
 
-import jax
 import numpy as np
-from jax._src import compilation_cache
 
 from oracle import store
+from oracle.lazy import jax
 
 #: JAX's module keeps its cache in these. If a release has renamed one, programs are simply compiled each time.
 _FIELDS = ("_cache", "_cache_initialized", "_cache_checked", "_cache_used")
 _SHORTEST_COMPILATION = "jax_persistent_cache_min_compile_time_secs"
+#: The same XLA program, whose machine code is built in a sixth of the time. Its last bits may differ.
+_UNOPTIMIZED: dict[str, Any] = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
+
+
+@cache
+def unoptimized_options() -> dict[str, Any]:
+    """The compiler options for unoptimized machine code, as far as this version of XLA knows them."""
+    nothing, known = jax.jit(lambda: None).lower(), {}
+    for name, value in _UNOPTIMIZED.items():
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            nothing.compile({name: value})
+            known[name] = value
+    return known
 
 
 class _Executables:
@@ -37,6 +54,8 @@ class _Executables:
 @contextlib.contextmanager
 def remembered() -> Iterator[None]:
     """A context in which compiled programs are read from the store and written to it. A user's own cache is kept."""
+    from jax._src import compilation_cache
+
     fields, settings = vars(compilation_cache), jax.config.values
     is_wanted = settings["jax_enable_compilation_cache"] and not settings["jax_compilation_cache_dir"]
     if not (is_wanted and _is_private() and all(name in fields for name in _FIELDS)):
