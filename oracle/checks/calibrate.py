@@ -105,7 +105,7 @@ def _offered(jobs: Sequence[Job], overload: Overload, uncovered: dict[str, str])
             continue
         plain = grader.scope.fit(Plan(grader.scope).plain())
         result = call(grader.adapter, plain, [VALUE]).results[VALUE] if plain else None
-        if isinstance(result, Failure) and result.why is not Why.CRASHED and (result.why is Why.REFUSED or optional):
+        if isinstance(result, Failure) and result.why is Why.REFUSED:
             uncovered[_named(overload, job.dtype)] = result.message
         else:
             yield grader

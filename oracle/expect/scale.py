@@ -12,6 +12,7 @@ from oracle.expect.exact_truth import exact_truth
 from oracle.expect.screen import formula_options, screened_truth
 from oracle.expect.solution import EXACT_SIZE, essentials, is_of_shared, solved
 from oracle.spec.case import Case, Regime
+from oracle.spec.domains import REAL
 from oracle.spec.dtypes import Array, DType
 from oracle.spec.op import Overload, Scalar
 from oracle.spec.quantity import Mode, Quantity, quantities_of
@@ -21,6 +22,7 @@ from oracle.spec.units import Units, per_unit
 _SAMPLE_SIZE, _FEWEST_UNITS = 48, 2
 #: Rows are measured at the next of these widths, so that few measurements serve all calls.
 _WIDTHS = (4, 16, 64, 256)
+_SMALL = 0.5
 
 
 def unit_gain(units: Units, quantity: Quantity | None = None) -> Array:
@@ -46,23 +48,37 @@ def scales(units: Units, quantities: Sequence[Quantity]) -> dict[Quantity, float
     """
     overload = units.overload
     width = min(overload.widest, next((each for each in _WIDTHS if each >= units.width), _WIDTHS[-1]))
+    sizes = overload.whole.typical_sizes(units.sizes) if overload.whole else overload.core_sizes(width)
     order = max(quantity.mode.order + (quantity.mode is Mode.JVP) for quantity in quantities)
     modes = (Mode.VALUE, Mode.GRAD)[: order + 1] if order < 2 else tuple(Mode)
-    return _scales(overload, formula_options(units), width, tuple(units.tensors), modes)
+    options, sample = formula_options(units), (tuple(sizes.items()), tuple(units.tensors), modes)
+    found = _scales(overload, options, *sample)
+    # A small option, such as a soft cap, may saturate the workload. The op is then steep only at inputs as small as
+    # the option, and the scale there counts, up to the scale that it has without options.
+    defaults = overload.defaults
+    small = [value for name, value in options if isinstance(value, float) and value != defaults[name]]
+    if (zoom := min((value for value in small if value > 0), default=1)) < _SMALL and overload.main.domain == REAL:
+        near = _scales(overload, options, *sample, zoom)
+        if any(near[each] > 2 * found[each] for each in found):
+            plain = _scales(overload, tuple((name, defaults[name]) for name, _ in options), *sample)
+            return {each: max(found[each], min(near[each], plain[each])) for each in found}
+    return found
 
 
 @lru_cache(maxsize=1024)
 def _scales(
     overload: Overload,
     options: tuple[tuple[str, Scalar], ...],
-    width: int,
+    sizes: tuple[tuple[str, int], ...],
     tensors: tuple[str, ...],
     modes: tuple[Mode, ...],
+    zoom: float = 1.0,
 ) -> dict[Quantity, float]:
     scope, quantities = Scope(overload, DType.BFLOAT16), quantities_of(overload, tensors, modes)
-    sampler = Sampler(scope, scope.rng("scale"), dict(options), tensors, width)
+    sampler = Sampler(scope, scope.rng("scale"), dict(options), tensors, chosen_sizes=dict(sizes))
     count = max(_FEWEST_UNITS, _SAMPLE_SIZE // max(sampler.sizes.values(), default=1))
-    units = _with_by_products(training_units(sampler, Regime.FRESH, count))
+    units, main = training_units(sampler, Regime.FRESH, count), overload.main.name
+    units = _with_by_products(units.updated({main: zoom * units.tensors[main]}))
     screened = overload.screens_itself or (overload.stable is not None and units.unit_size > EXACT_SIZE // 2)
     measured = tuple(each for each in quantities if not (screened and is_of_shared(units, each)))
     method = screened_truth if screened else exact_truth

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from oracle.expect.doubles import truth_in_float64
 from oracle.compiling import remembered, unoptimized_options
+from oracle.expect.doubles import truth_in_float64
 from oracle.expect.sensitivity import steps
 from oracle.expect.tolerance import ACCURATE_ROUNDINGS, REFERENCE_EPS
 from oracle.expect.truth import Truth
