@@ -159,7 +159,7 @@ class Sweeps:
         if dtype == jnp.float32:
             return jnp.float32(1)
         mantissa, _ = jnp.frexp(_largest(cotangent * targets.pivot_share))
-        scale = 1 / jnp.maximum(mantissa, 0.5)
+        scale: Array = 1 / jnp.maximum(mantissa, 0.5)
         if dtype == jnp.float16:
             bound = jnp.abs(targets.total_share)
             if targets.z_share is not None:

@@ -16,20 +16,21 @@ from .softmax import CrossEntropy, Problem, Solution
 from .tiles import Tile, map_tiles
 
 _WINDOW_ENTRIES = 8 * mosaic.THREADS
+# The interpreter's time goes by the block and not by the row, so a large batch gets taller windows there.
+_MOST_INTERPRETED_BLOCKS = 8
 
 
-def _window_shape(classes: int) -> tuple[int, int]:
-    width = min(1 << (classes.bit_length() - 1), 128)
-    return _WINDOW_ENTRIES // width, width
+def _window_width(classes: int) -> int:
+    return min(1 << (classes.bit_length() - 1), 128)
 
 
 class _ShortRows(Rows):
     def __init__(self, views: Tile, pivot: Array, layout: Layout, settings: Settings) -> None:
         self._views, self._layout, self._settings = views, layout, settings
         self.pivot, self.coarse = pivot, mosaic.is_coarse(views.inputs[0])
-        self._classes = views.inputs[0].shape[1]
-        self._shape = _window_shape(self._classes)
-        self._width = self._shape[1]
+        rows, self._classes = views.inputs[0].shape
+        self._width = _window_width(self._classes)
+        self._shape = (rows, self._width)
         self._steps, left_over = divmod(self._classes, self._width)
         uniform = views.shared and views.shared[0].shape == (1,)
         self._uniform_share = views.shared[0][0] if uniform else None
@@ -79,7 +80,10 @@ def run(algorithm: CrossEntropy, problem: Problem, overwrite: bool, settings: Se
     """Solves `problem` in one launch. With `overwrite`, the gradient takes the logits' buffer."""
     logits, count = problem.logits, algorithm.result_count(problem)
     per_row, tree = jax.tree.flatten((problem.targets, problem.cotangent))
-    tile, width = _window_shape(logits.shape[1])
+    width = _window_width(logits.shape[1])
+    tile = _WINDOW_ENTRIES // width
+    if settings.interpreted:
+        tile *= pl.cdiv(len(logits), tile * _MOST_INTERPRETED_BLOCKS)
     layout = mosaic.row_layout(min(width, 32))
 
     def body(views: Tile) -> None:
