@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import jax
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Primitive
+from jax.extend.core import Literal, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.typing import ArrayLike
 
@@ -38,8 +38,7 @@ def _is_known_to_be_one(cotangent: Any) -> bool:
     origin = cotangent.parent
     if origin is not None:
         return origin.primitive.name in ("convert_element_type", "pvary") and _is_known_to_be_one(origin.in_tracers[0])
-    constant = cotangent.get_const()
-    return constant is not None and _is_known_to_be_one(constant)
+    return isinstance(cotangent.val, Literal) and _is_known_to_be_one(cotangent.val.val)
 
 
 def _transpose(cotangent: Any, _value_tangent: Any, input_tangent: Any, gradient: Array) -> list[Any]:

@@ -35,7 +35,9 @@ def _batch(args: Sequence[Array], axes: Sequence[int | None], *, function: Funct
     return call(batched, wanted, *args), [0] * sum(wanted)
 
 
-def _prune(used: Sequence[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _prune(used: Sequence[bool], *others: Any) -> tuple[list[bool], JaxprEqn | None]:
+    # From jax 0.12, one more argument comes before the equation.
+    equation: JaxprEqn = others[-1]
     if not any(used):
         return [False] * len(equation.invars), None
     remaining = iter(used)

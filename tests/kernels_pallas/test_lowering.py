@@ -27,6 +27,7 @@ CALLS = {
         [array(4096, 64), array(32000, 64), array(4096, dtype=jnp.int32)],
     ),
     "checkpoint": (jax.grad(jax.checkpoint(kernels.bce_with_logits)), [array(2**26)] * 2),
+    "value_and_grad": (jax.value_and_grad(kernels.cross_entropy), [array(8, 4096), array(8, dtype=jnp.int32)]),
     "bce": (kernels.bce_value_and_grad, [array(5000, dtype=jnp.float32)] * 2),
     "hardshrink": (kernels.hardshrink_value_and_grad, [array(7, dtype=jnp.float16)]),
 }
