@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 
 from oracle.checks.gate.changes import Change, ChangeKind
 from oracle.checks.gate.records import Entry, Record
@@ -44,6 +45,8 @@ _IMPRECISE = _Margins(place=2, error=16, points=1.5, spare_points=16)
 _OTHER_PLACE = 4
 #: Outside these sizes the points are too sparse for one seed's ranges to hold another's.
 _DENSE = (2.0**-32, 2.0**16)
+#: A finding with fewer points than this in each of its ranges was only sampled here and there.
+_SCATTERED = 16
 
 
 def finding_changes(run: Run, record: Record, *, other_release: bool) -> Iterator[Change]:
@@ -88,12 +91,20 @@ def _on_other_cases(run: Run, record: Record, result: Result, finding: Finding) 
         same_fault = entry.quantity == result.quantity or (entry.sign, entry.needs) == (finding.sign, finding.needs)
         if needs & set(entry.needs) and same_fault and carries(entry, finding):
             return
-    accepted = [each for each in record.entries(result.quantity) if carries(each, finding)]
+    accepted = [_filled_in(each) for each in record.entries(result.quantity) if carries(each, finding)]
     strays = _outside(finding.clear_ranges, accepted, _OTHER_PLACE)
     if not accepted:
         yield unaccepted(run, record, result, finding)
     elif strays := [each for each in strays if not each or _DENSE[0] <= abs(each) <= _DENSE[1]]:
         yield Change.about(run, ChangeKind.NEW, result, finding, _also_at(strays))
+
+
+def _filled_in(entry: Entry) -> Entry:
+    """A few scattered points, as wide rows give, are taken to stand for all the inputs between them."""
+    if len(entry.ranges) < 3 or entry.points >= _SCATTERED * len(entry.ranges):
+        return entry
+    ends = [end for span in entry.ranges for end in span]
+    return replace(entry, ranges=((min(ends), max(ends)),))
 
 
 def _also_at(strays: Sequence[float]) -> str:

@@ -125,6 +125,7 @@ SPARSE = {"needs": ("weight",), "sign": "denominator"}
     [
         (finding(), finding(sign="slightly-off", ranges=((1.0, 9.0), (1e30, 1e31)), points=900, excess=1e9), True),
         (finding(**SPARSE), finding(**SPARSE, ranges=((-0.1, -0.1),)), True),
+        (finding(ranges=((1.0, 1.0), (2.0, 2.0), (6e4, 6e4)), points=9), finding(ranges=((500.0, 500.0),)), True),
         (finding(), finding(ranges=((2.0, 4.0), (-1.0, -1.0))), False),
         (finding(**SPARSE), finding(ranges=((-0.1, -0.1),)), False),
         (finding(), finding(excess=float("inf")), False),

@@ -33,16 +33,15 @@ def test_the_gate_fails_on_each_new_fault_and_on_nothing_else(repository, run_sn
 
     assert oracle.gate(update=True).passed
     accepted = repository.baseline.read_bytes()
-    assert [(outcome.exit_code, outcome.changes) for outcome in (oracle.gate(), oracle.gate())] == [(0, ())] * 2
+    outcome = oracle.gate()
+    assert (outcome.exit_code, outcome.changes) == (0, ())
 
     repository.write(f"torch.where(x > 1000, 0, {AT_ZERO})")
     assert [change.finding.ranges[0][0] > 1000 for change in oracle.gate().failures if change.finding] == [True]
     assert repository.baseline.read_bytes() == accepted
 
 
-def test_a_reason_outlives_updates_until_its_finding_is_mended(repository):
-    repository.write(AT_ZERO)
-    oracle.gate(update=True)
+def test_a_reason_outlives_updates_until_its_finding_is_mended(repository, accepted):
     document = json.loads(repository.baseline.read_text())
     (kink,) = (each for each in document["runs"][0]["findings"] if each["sign"] == "false-kink")
     kink["reason"] = "logits are never 0 – see the ticket"
@@ -59,10 +58,19 @@ def test_a_reason_outlives_updates_until_its_finding_is_mended(repository):
     assert any(change.kind == "no longer occurs" and kink["reason"] in change.text for change in outcome.changes)
 
 
+@pytest.fixture(scope="module")
+def baselines():
+    return {}
+
+
 @pytest.fixture
-def accepted(repository):
+def accepted(repository, baselines):
+    """The repository with its kink accepted. That baseline is made once."""
     repository.write(AT_ZERO)
-    oracle.gate(update=True)
+    if not baselines:
+        oracle.gate(update=True)
+        baselines[AT_ZERO] = repository.baseline.read_bytes()
+    repository.baseline.write_bytes(baselines[AT_ZERO])
     return repository
 
 

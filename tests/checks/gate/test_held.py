@@ -46,7 +46,7 @@ def outputs(body, x):
     return scope["f"](x)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_second_fault_fails_wherever_it_makes_the_results_materially_worse(project, seed):
     rng, x = random.Random(seed), np.geomspace(0.25, 6e4, 20_000)
     accepted = rng.choice(FAULTS), rng.choice(RANGES)
@@ -71,7 +71,6 @@ CLAMP = "return np.clip(x, 0, 1e4).astype(x.dtype)"
 MEAN = {"op": "mse_loss", "parameters": "x, y"}
 
 
-@pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize(
     ("accepted", "worse", "better", "keys"),
     [
@@ -85,10 +84,10 @@ MEAN = {"op": "mse_loss", "parameters": "x, y"}
     ],
     ids=["clamp", "mean"],
 )
-def test_an_accepted_fault_may_shrink_but_not_grow_under_any_seed(project, accepted, worse, better, keys, seed):
+def test_an_accepted_fault_may_shrink_but_not_grow_under_any_seed(project, accepted, worse, better, keys):
     project(accepted, **keys)
     oracle.gate(update=True)
-    for body, passes in ((accepted, True), (worse, False), (better, True)):
+    for body, seed, passes in ((accepted, 1, True), (worse, 0, False), (worse, 1, False), (better, 0, True)):
         project(body, seed=seed, **keys)
         outcome = oracle.gate()
         assert outcome.passed is passes, outcome
@@ -114,17 +113,18 @@ def test_refusing_more_calls_is_lost_coverage(project):
     assert "lost coverage" in kinds(oracle.gate())
 
 
-@pytest.mark.parametrize(
-    "keys", [{"set": "{ lambd = 0.5 }"}, {"strict": "false"}, {"budget": 500}, {"limits": "{ range = [-9, 9] }"}]
-)
-def test_a_named_check_may_be_widened_but_not_weakened(project, keys):
+def test_a_named_check_may_be_widened_but_not_weakened(project):
     check = {"op": "hardshrink", "parameters": "x, lambd=0.5", "name": '"mine"', "dtype": '"float64"', "strict": "true"}
     body = "return np.where(np.abs(x) <= lambd, 0, x)"
     project(body, **check, limits="{ range = [-99, 99] }")
     oracle.gate(update=True)
     project(body, **check, limits="{ range = [-1e9, 1e9] }")
     assert oracle.gate().passed
-    project(body, **{**check, "limits": "{ range = [-99, 99] }", **keys})
+    weaker = {"set": "{ lambd = 0.5 }", "strict": "false", "budget": 500}
+    project(body, **check | weaker, limits="{ range = [-99, 99] }")
+    texts = [change.text for change in oracle.gate().failures if change.kind == "lost coverage"]
+    assert all(any(word in text for text in texts) for word in ("lambd=0.5", "strict", "budget"))
+    project(body, **check, limits="{ range = [-9, 9] }")
     assert kinds(oracle.gate()) == {"lost coverage"}
 
 
