@@ -48,7 +48,11 @@ class Blamer:
         if witness.case.piece:
             return None
         theirs = self.definition and self.definition[1]()
-        blame = _Inquiry(witness, grader, theirs).blame()
+        try:
+            blame = _Inquiry(witness, grader, theirs).blame()
+        # The replay runs faulty code on unusual numbers. Whatever that raises, the finding stands without its line.
+        except Exception:
+            blame = None
         if self.definition and theirs:
             is_right = _is_sound(witness, grader, theirs)
             note = f"{self.definition[0]} is right here" if is_right else f"{self.definition[0]} is off here too"
@@ -130,7 +134,7 @@ class _Inquiry:
         """Whether the `result` is far nearer to the exact one than the implementation's is."""
         case, quantity = self._witness.case, self._witness.quantity
         numbers = Numbers.graded(arrange(case, quantity, result), self._numbers.expected, case.dtype)
-        is_open = self._numbers.expected.open_radius > 0
+        is_open = self._numbers.expected.open
         return bool(((numbers.error <= self._numbers.error.max() / 8) & np.isfinite(numbers.error) | is_open).all())
 
     def _in_arithmetic(self, replay: Replay) -> Iterator[Suspect]:

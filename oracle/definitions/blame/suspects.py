@@ -135,9 +135,12 @@ def roundings(replay: Replay, quantity: Quantity, error: float) -> Iterator[Susp
     for step in steps:
         effect = np.abs(replay.result(quantity, {step.result: _rounded(step)}) - exact)
         effects.append(np.nan_to_num(effect, nan=np.inf).max(initial=0))
-    if not effects or max(effects) < _SHARE * error:
+    if not steps:
+        return
+    if max(effects) < _SHARE * error:
         # The error may arise inside one step, as in a long sum.
-        yield from _amplifying(replay, steps) if quantity.mode is Mode.VALUE else ()
+        is_own = np.abs(replay.observed(steps[-1].result) - replay.exact(steps[-1].result)).max() >= _SHARE * error
+        yield from _amplifying(replay, steps) if quantity.mode is Mode.VALUE and is_own else ()
         return
     rounding = steps[int(np.argmax(effects))]
     later = [step for step in steps if rounding.result in ancestors(step.operands)]
