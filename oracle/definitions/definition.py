@@ -57,7 +57,7 @@ class Definition:
     def of_call(self, arguments: Mapping[str, Any]) -> tuple[Op, dict[str, Any]]:
         """The op for one call, whose `arguments` are numbers, lists or tensors; and that call in the op's own terms.
 
-        A function's call is its example, so every real number is valid there.
+        A function's call is its own example.
         """
         loaded = self._loaded()
         if isinstance(loaded.value, Op):
@@ -68,7 +68,7 @@ class Definition:
         given = typed_in(signature, {**by_name(signature, self._arguments() or {}), **own})
         tensors = Example.of(loaded.value, signature, given, {}).tensors
         reals = {name: REAL for name, each in tensors.items() if each.array.dtype.kind == "f"}
-        op = function_op(loaded, self.function, given, reals, pins)
+        op = function_op(loaded, self.function, given, reals, pins, as_given=True)
         return op, {**{name: each.array for name, each in tensors.items()}, **seeds}
 
     def _loaded(self) -> Loaded:

@@ -19,7 +19,10 @@ def argument_rows(overload: Overload) -> Iterator[tuple[str, str, str]]:
     for each in overload.parameters:
         if isinstance(each, Tensor):
             values = f"{each.domain}, -inf masks" if each.masked else str(each.domain)
-            yield each.name, values, ("optional; " if each.optional else "") + layout(overload, each)
+            notes = ("optional; " if each.optional else "") + layout(overload, each)
+            if overload.whole:
+                notes = f"axes ({', '.join(each.core)})" + ("; trained" if each.name in overload.trained else "")
+            yield each.name, values, notes
         else:
             others = ", ".join(map(brief, (*each.tries, *each.further)))
             tried = f"; tries {others}" if others and " or " not in describe(each) else ""
@@ -39,7 +42,7 @@ def render(op: Op, backends: Sequence[str] = ()) -> Group:
         parts += [
             Text(""),
             table,
-            plain(f"landmarks: {', '.join(landmarks)}"),
+            *([] if overload.whole else [plain(f"landmarks: {', '.join(landmarks)}")]),
             plain(f"checked: {', '.join(checked)}"),
         ]
     if backends:

@@ -67,7 +67,15 @@ def checked_sentence(report: Report, *, briefly: bool = False) -> str:
     what = ("only values on ", "values and gradients on ", "values, gradients and second derivatives on ")[order]
     dtypes, devices = dtype_words(each.dtype for each in results), listing(each.runs_on for each in results)
     what, where = "" if briefly and order else what, "" if briefly and devices == "cpu" else f" on {devices}"
-    return f"Checked {what}{listing(amounts)} in {dtypes}{where}{_settings(report)}."
+    return f"Checked {what}{listing(amounts)} in {dtypes}{where}{_settings(report)}{_definition(report)}."
+
+
+def _definition(report: Report) -> str:
+    """If the op is a function: its name, and what was taken from its example."""
+    if not (given := report.environment.get("definition")):
+        return ""
+    tensors = "; ".join(f"{name} {text}" for name, text in given["tensors"].items())
+    return f", against the exact meaning of {given['name']}. From the example: {tensors}"
 
 
 def _settings(report: Report) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 from unittest import mock
 
 from oracle.definitions.blame.rules import Matcher, Rewrite
-from oracle.definitions.graph.source import Source
+from oracle.definitions.graph.source import Source, nested
 
 #: So many rewrites are run for one finding.
 _MOST_TRIALS = 8
@@ -49,7 +49,7 @@ class Editor:
 
     def __init__(self, source: Source, framework: str) -> None:
         """Raises `LookupError` if the function or its text is not to be found."""
-        self._source, self._framework, code = source, framework, source.code
+        self._source, self._framework, code = source, framework, source.maker or source.code
         self._functions = functions_of(code)
         try:
             self._tree = _around("".join(linecache.getlines(code.co_filename)), source.span[0])
@@ -59,13 +59,13 @@ class Editor:
         self._matcher = Matcher(self._function, self._functions[0].__globals__, framework)
 
     def _definition(self, tree: ast.AST) -> ast.FunctionDef | ast.Lambda:
-        line = self._source.span[0]
+        line, name = self._source.span[0], (self._source.maker or self._source.code).co_name
         found = [
             x
             for x in ast.walk(tree)
             if isinstance(x, ast.FunctionDef | ast.Lambda) and x.lineno <= line <= (x.end_lineno or 0)
         ]
-        return [each for each in found if getattr(each, "name", "<lambda>") == self._source.code.co_name][-1]
+        return [each for each in found if getattr(each, "name", "<lambda>") == name][-1]
 
     def mend(self, is_gone: Callable[[], bool]) -> Mend | None:
         """The first rewrite of an expression under which the finding `is_gone`."""
@@ -122,11 +122,11 @@ class Editor:
     @contextmanager
     def _running(self, tree: ast.Module, **names: Any) -> Iterator[bool]:
         """Inside, the function runs its code from the `tree`. Yields False if that cannot be."""
-        before = self._source.code
+        before = self._source.maker or self._source.code
         module = compile(ast.fix_missing_locations(tree), before.co_filename, "exec", dont_inherit=True)
         same = (
             x
-            for x in _codes(module)
+            for x in nested(module)
             if (x.co_qualname, x.co_firstlineno) == (before.co_qualname, before.co_firstlineno)
         )
         if (after := next(same, None)) is None or after.co_freevars != before.co_freevars:
@@ -141,10 +141,3 @@ class Editor:
             finally:
                 for function in self._functions:
                     function.__code__ = before
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    for each in code.co_consts:
-        if isinstance(each, CodeType):
-            yield each
-            yield from _codes(each)

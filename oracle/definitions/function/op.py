@@ -49,10 +49,13 @@ class FunctionOp(Op):
     guesses: tuple[tuple[str, str], ...] = ()
 
 
-def function_op(loaded: Loaded, function: Any, given: Any, domains: Mapping[str, Any], pins: Options) -> FunctionOp:
+def function_op(
+    loaded: Loaded, function: Any, given: Any, domains: Mapping[str, Any], pins: Options, *, as_given: bool = False
+) -> FunctionOp:
     """The op of the `loaded` function, for the example that is `given`.
 
     `function` is how the user named it. `domains` replace the guessed ones, and `pins` the example's constants.
+    With `as_given`, the function is only ever tried on the example's own numbers.
     """
     if not callable(loaded.value) or isinstance(loaded.value, type):
         kind = "class" if isinstance(loaded.value, type) else type(loaded.value).__name__
@@ -63,7 +66,7 @@ def function_op(loaded: Loaded, function: Any, given: Any, domains: Mapping[str,
     example = Example.of(loaded.value, signature, given, pins)
     guesses = guesses_of(example, domains, _ignored_label(loaded.value, signature, given))
     dtype = next((each for each in STANDARD if each == example.tensors[guesses[0].name].dtype), DType.FLOAT32)
-    call = example_call(guesses, np.random.default_rng(0))
+    call = {x.name: x.example for x in guesses} if as_given else example_call(guesses, np.random.default_rng(0))
     with running(loaded):
         framework, outputs = _outputs(name, adapted(loaded, example).value, example, call, dtype, loaded.value)
     paths: dict[Overload, str] = {}

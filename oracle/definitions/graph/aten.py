@@ -105,6 +105,34 @@ def _nll(x: Node, target: Node, weight: Node | None, reduction: int, ignore_inde
     return (losses.sum(_axes(losses)) / total if reduction == 1 else _reduced(losses, reduction)), total
 
 
+def _multilabel_margin(x: Node, target: Node, reduction: int) -> Node:
+    # torch's own decomposition also counts the padding after a row's -1.
+    classes = x.shape[-1]
+    x, target = (each.reshape((x.size // classes, classes)) for each in (x, target))
+    listed = c.equal(c.cumsum(target < 0, 1), 0)
+    is_target = c.any_of(c.equal(target[:, :, None], np.arange(classes)) & listed[:, :, None], [1])
+    margins = maximum(1 - c.take_along(x, where(listed, target, 0), 1)[:, :, None] + x[:, None], 0)
+    return _reduced(where(listed[:, :, None] & ~is_target, margins, 0).sum([1, 2]) / classes, reduction)
+
+
+def _ctc(log_probs: Node, targets: Node, frames: Any, lengths: Any, blank: int, _: bool) -> Node:
+    frames, lengths = (node(each).parameters["value"].tolist() for each in (frames, lengths))
+    losses = []
+    for row, (count, length) in enumerate(zip(frames, lengths, strict=True)):
+        start = sum(lengths[:row]) if targets.ndim == 1 else row * targets.shape[1]
+        # The states are the labels with blanks around them. A path stays, steps on, or skips a blank.
+        states = np.arange(2 * length + 1)
+        labels = join([blank, targets]).take(np.where(states % 2, 1 + start + states // 2, 0))
+        may_skip = ~c.equal(labels, labels.take(np.maximum(states - 2, 0))) & (states % 2 == 1)
+        paths = where(states == 0, 0.0, -math.inf)
+        for frame in range(count):
+            before = join([-math.inf, -math.inf, paths])
+            moves = join([paths, before[1:-1], where(may_skip, before[:-2], -math.inf)]).reshape((3, len(states)))
+            paths = c.logsumexp(moves, [0]).reshape(states.shape) + log_probs[frame, row].take(labels)
+        losses.append(-c.logsumexp(paths[-2:], [0]))
+    return join(losses)
+
+
 def _huber(difference: Node, delta: float) -> Node:
     return where(abs(difference) < delta, difference * difference / 2, delta * (abs(difference) - delta / 2))
 
@@ -293,6 +321,8 @@ _TABLE: dict[str, Callable[..., Any]] = {
     "soft_margin_loss": lambda x, target, reduction: _reduced(softplus(-target * x), reduction),
     "mse_loss": lambda x, target, reduction: _reduced((x - target) ** 2, reduction),
     "huber_loss": lambda x, target, reduction, delta: _reduced(_huber(x - target, delta), reduction),
+    "multilabel_margin_loss_forward": _multilabel_margin,
+    "_ctc_loss": _ctc,
     "smooth_l1_loss": _smooth_l1,
     **dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward"), _nll),
 }

@@ -20,6 +20,8 @@ class Source:
 
     code: CodeType
     offset: int
+    #: If that function is made anew in each call of another, the code of the outermost such function.
+    maker: CodeType | None = None
 
     @property
     def span(self) -> tuple[int, int, int, int]:
@@ -58,12 +60,20 @@ def enter(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def innermost(frames: Iterable[tuple[CodeType, int]]) -> Source | None:
     """The first of the `frames`, from the inside out, that is the user's own code."""
-    for code, offset in frames:
-        if code is enter.__code__:
-            break
+    inside = itertools.takewhile(lambda frame: frame[0] is not enter.__code__, frames)
+    for code, offset in inside:
         if not is_library(code.co_filename):
-            return Source(code, offset)
+            makers = [outer for outer, _ in inside if code in nested(outer)] if "<locals>" in code.co_qualname else []
+            return Source(code, offset, makers[-1] if makers else None)
     return None
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    """The code of all the functions and classes that the `code` defines."""
+    for each in code.co_consts:
+        if isinstance(each, CodeType):
+            yield each
+            yield from nested(each)
 
 
 def stack() -> Iterator[tuple[CodeType, int]]:

@@ -2,13 +2,13 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 
 from oracle.definitions.graph import aten, aten_moves
 from oracle.definitions.graph.graph import Graph, Step, Unsupported, ancestors, refusal
@@ -18,7 +18,7 @@ from oracle.definitions.graph.torch_memory import Memory, kind_of, numbers
 from oracle.spec.dtypes import Array, DType
 
 #: The methods that hand a tensor's memory to code that no mode can see.
-_ESCAPES = ("numpy", "__array__", "__dlpack__", "data_ptr")
+_ESCAPES = ("tolist", "numpy", "__dlpack__", "data_ptr")
 
 
 def record(graph: Graph, function: Callable[..., Any], arrays: Sequence[Array], dtype: DType) -> None:
@@ -28,7 +28,7 @@ def record(graph: Graph, function: Callable[..., Any], arrays: Sequence[Array], 
         tensors = [torch.tensor(x, dtype=getattr(torch, dtype) if x.dtype.kind == "f" else None) for x in arrays]
         for array, tensor in zip(arrays, tensors, strict=True):
             recorder.memory.allocate(tensor, graph.add_input(array))
-        with _Escapes(recorder), recorder:
+        with _watching_escapes(recorder), recorder:
             result = enter(function, *tensors)
     if not isinstance(result, torch.Tensor):
         raise TypeError(f"it returned {type(result).__name__}, not a torch tensor")
@@ -180,22 +180,28 @@ class _Recorder(TorchDispatchMode):
         raise Unsupported(reason)
 
 
-class _Escapes(TorchFunctionMode):
-    """Sees the ways out of torch that bypass its dispatcher."""
+@contextlib.contextmanager
+def _watching_escapes(recorder: _Recorder) -> Iterator[None]:
+    """Watch the ways out of torch that bypass its dispatcher.
 
-    def __init__(self, recorder: _Recorder) -> None:
-        super().__init__()
-        self._recorder = recorder
+    A `TorchFunctionMode` would see them too, but under one `F.l1_loss` drops its weight.
+    """
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(function, "__name__", "")
-        if name == "tolist" or name in _ESCAPES:
+    def watched(name: str) -> Callable[..., Any]:
+        method = getattr(torch.Tensor, name)
+
+        def escape(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if recorder not in _get_current_dispatch_mode_stack():
+                return method(tensor, *args, **kwargs)
             with _disable_current_modes():
-                tensor = args[0]
                 if name == "tolist" or (name == "numpy" and not tensor.is_floating_point()):
-                    return function(self._recorder.read_out(tensor))
-                inputs = any(x.primitive == "input" for x in ancestors([self._recorder.memory.read(tensor)]))
-            if inputs:
-                why = "takes the tensor out of torch, as for NumPy or a raw kernel"
-                raise Unsupported(refusal(f"Tensor.{name}", innermost(stack()), why))
-        return function(*args, **(kwargs or {}))
+                    return method(recorder.read_out(tensor), *args, **kwargs)
+                if any(each.primitive == "input" for each in ancestors([recorder.memory.read(tensor)])):
+                    why = "takes the tensor out of torch, as for NumPy or a raw kernel"
+                    raise Unsupported(refusal(f"Tensor.{name}", innermost(stack()), why))
+                return method(tensor, *args, **kwargs)
+
+        return escape
+
+    with mock.patch.multiple(torch.Tensor, **{name: watched(name) for name in _ESCAPES}):
+        yield

@@ -31,8 +31,11 @@ def test_a_nan_through_where_is_named_and_guarded():
 
 def test_a_catalogue_ops_plain_implementation_is_blamed_too():
     def log_sigmoid(input):
-        p = torch.sigmoid(input)
-        return torch.log(p)
+        def made_in_each_call():
+            p = torch.sigmoid(input)
+            return torch.log(p)
+
+        return made_in_each_call()
 
     finding = first_failing("log_sigmoid", log_sigmoid)
     assert finding.source.endswith("return torch.log(p)")
