@@ -13,7 +13,7 @@ from oracle.adapters.state import State
 from oracle.errors import OracleError
 from oracle.spec.case import Case, Variant
 from oracle.spec.literals import source
-from oracle.spec.op import Overload
+from oracle.spec.op import Overload, Role
 
 _EXTRA_PARAMETERS = {Variant.OUT: "out", Variant.INPLACE: "inplace"}
 #: What other libraries call the ops' arguments.
@@ -81,7 +81,7 @@ class Callee:
         namespace: dict[str, Any] = {"function": self.function}
 
         def literal(value: Any) -> str:
-            if value is None or type(value) in (bool, int, float, str):
+            if value is None or type(value) in (bool, int, float, str, tuple):
                 return source(value)
             namespace[name := f"constant_{len(namespace)}"] = value
             return name
@@ -148,7 +148,8 @@ def callee_of(
     ]:
         raise OracleError(f"{expression} has no parameter {missing[0]!r}; its parameters are {', '.join(named)}")
     matched: dict[str, str] = {}
-    for spellings in (lambda ours: [rename.get(ours, ours)], lambda ours: _SYNONYMS.get(ours, ())):
+    synonyms = {each.name: (*each.synonyms, *_SYNONYMS.get(each.name, ())) for each in overload.parameters}
+    for spellings in (lambda ours: [rename.get(ours, ours)], lambda ours: synonyms[ours]):
         for ours in (name for name in names if name not in matched):
             if theirs := next((x for x in spellings(ours) if x in named and x not in matched.values()), None):
                 matched[ours] = theirs
@@ -198,15 +199,19 @@ def callee_of(
                 and (overload.options[name].required or name == "reduction")
             )
         ),
-        always=tuple(
-            name
-            for name in overload.optional
-            if (name in overload.tensors and defaults.get(name) is inspect.Parameter.empty and not overload.backward)
-            or (overload.defaults.get(name, 0) is None and isinstance(defaults.get(name), int | float))
-        ),
+        always=tuple(x for x in overload.optional if x in defaults and _is_never_none(overload, x, defaults[x])),
         unnamed=frozenset(keywords) - set(matched),
         extras=frozenset(named) - set(matched.values()),
     )
+
+
+def _is_never_none(overload: Overload, name: str, default: object) -> bool:
+    """Whether the argument `name`, for which the function has this `default`, always gets a tensor or a number."""
+    is_needed = default is inspect.Parameter.empty and not overload.backward
+    if name in overload.tensors:
+        # A function may need a reference model's output whenever the option that weighs it is on.
+        return is_needed or overload.tensors[name].role is Role.CONSTANT
+    return overload.defaults[name] is None and (is_needed or isinstance(default, int | float))
 
 
 def _same(theirs: object, ours: object) -> bool:

@@ -1,6 +1,5 @@
 """Recognise a sound function that is being called in a way that it does not expect, and say how to call it."""
 
-import math
 import re
 from dataclasses import replace
 
@@ -16,27 +15,6 @@ from oracle.spec.units import COTANGENT
 _NEEDS_GPU = re.compile(
     r"(?<![a-z])(cuda|gpus?|nvidia)(?![a-z])|active drivers|interpret mode is supported", re.IGNORECASE
 )
-
-
-def reduction_flags(trial: Trial) -> tuple[str, ...]:
-    """For a function that returns one number, which is taken for a mean: the flag to pass if it is something else.
-
-    It is never assumed, since a mean that lacks its division is a fault.
-    """
-    case, count = trial.case, len(trial.case.units)
-    if not isinstance(trial.result, Reading) or not case.batch:
-        return ()
-    twice, mean = case.units.take(np.arange(2 * count) % count), float(trial.result.values)
-    longer, *others = case.batch
-    probes = {"sum": ((2 * longer, *others), 2), "batchmean": ((2, count), count)}
-    for name, (batch, factor) in probes.items():
-        if name in case.overload.options["reduction"].values and mean:
-            result = trial.adapter.sample(case.with_units(twice, batch))
-            total = result.values.item() if isinstance(result, Reading) and result.array.size == 1 else math.nan
-            # The margin is for bfloat16. A mean would be off by half or more.
-            if math.isclose(total, factor * mean, rel_tol=0.1):
-                return (f"--set reduction={name}",)
-    return ()
 
 
 def refuse_missing_gpu(trial: Trial) -> None:
@@ -64,5 +42,6 @@ def refuse_classes_last(trial: Trial, plain: Case) -> None:
     if isinstance(result, Reading) and result.array.shape in ((), plain.batch, (1, *plain.batch)):
         raise OracleError(
             "the function takes (batch, sequence, vocabulary) logits, and this op has its classes on axis 1; "
-            "check `lambda logits, labels: f(logits[None], labels[None])` with --limit ndim=2"
+            "if it shifts the labels, its op is causal_lm_loss; otherwise check "
+            "`lambda logits, labels: f(logits[None], labels[None])` with --limit ndim=2"
         )

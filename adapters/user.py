@@ -13,7 +13,7 @@ from oracle.adapters.backend import Backend
 from oracle.adapters.callables import named, plain
 from oracle.adapters.callee import Callee, callee_of
 from oracle.adapters.frameworks import check_framework, find_framework, likely_frameworks
-from oracle.adapters.hints import reduction_flags, refuse_classes_last, refuse_missing_gpu
+from oracle.adapters.hints import refuse_classes_last, refuse_missing_gpu
 from oracle.adapters.loading import Loaded, load
 from oracle.adapters.overloads import Trial, lacks_overload
 from oracle.adapters.quoting import file_source, quote, standalone
@@ -88,10 +88,10 @@ class Implementation(Backend):
             refuse_missing_gpu(own)
             refuse_classes_last(own, Plan(Scope(overload, own.case.dtype, always=adapter.offer.always)).plain())
         if "reduction" in overload.options and "reduction" not in (*adapter.offer.accepts, *self.pins):
-            # It returns per-element losses or their mean, and the result's shape tells which.
+            # One number is taken for a mean and never for a sum, since a mean that lacks its division is a fault.
             is_reduced = isinstance(result, Reading) and not result.array.ndim
             pins = Scope(overload, DType.FLOAT32).reduced("mean" if is_reduced else "none")
-            adapter.offer = replace(adapter.offer, pins=pins, missing_flags=reduction_flags(own) if is_reduced else ())
+            adapter.offer = replace(adapter.offer, pins=pins)
         return adapter
 
     def _callee(self, op: Op, overload: Overload, given: Loaded) -> Callee:

@@ -33,6 +33,7 @@ BINDINGS = {
     # optax sums over an axis, and an empty tuple of axes leaves the terms.
     "kl_div:probabilities": Binding("optax.losses.kl_divergence(input, target, axis=())"),
     "kl_div:log-probabilities": Binding("optax.losses.kl_divergence_with_log_targets(input, target, axis=())"),
+    "layer_norm": Binding("jax.nn.standardize(input, epsilon=eps)"),
     "leaky_relu": Binding("jax.nn.leaky_relu(input, negative_slope)"),
     "log_cosh": Binding("optax.losses.log_cosh(input, target)"),
     "log_softmax": Binding("jax.nn.log_softmax(input, axis=dim)"),

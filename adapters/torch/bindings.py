@@ -6,6 +6,7 @@ from typing import Any
 
 from oracle.adapters.adapter import FrameworkAdapter
 from oracle.adapters.backend import Backend, framework_at
+from oracle.adapters.binding import Binding
 from oracle.adapters.callee import Callee, callee_of, defined, signature_of
 from oracle.ops import OPS
 from oracle.spec.case import Variant
@@ -15,22 +16,51 @@ from oracle.spec.op import REDUCTION_CODES, Op, Overload
 #: Ops of other libraries and of papers.
 NOT_IN_TORCH = frozenset(
     {
+        "box_iou_loss",
+        "causal_lm_loss",
+        "complete_box_iou_loss",
         "cross_entropy_z_loss",
         "dice_loss",
+        "distance_box_iou_loss",
         "dpo_loss",
+        "geglu",
+        "generalized_box_iou_loss",
+        "grpo_loss",
         "hinge_loss",
+        "ipo_loss",
         "jsd_loss",
+        "kl_estimator",
+        "kto_loss",
+        "linear_jsd",
+        "load_balancing_loss",
         "log_cosh",
         "ntxent",
+        "orpo_loss",
         "poly_loss_cross_entropy",
+        "ppo_policy_loss",
+        "ppo_value_loss",
+        "router_z_loss",
         "sigmoid_cross_entropy_with_logits",
         "sigmoid_focal_loss",
+        "simpo_loss",
+        "softmax_focal_loss",
+        "swiglu",
+        "tversky_loss",
     }
 )
 #: Where the op's torch name does not lead to the function.
 FUNCTIONS = {
     name: f"(lambda grad_output, output, dim: torch.ops.aten.{name}(grad_output, output, dim, output.dtype))"
     for name in ("_softmax_backward_data", "_log_softmax_backward_data")
+}
+_CATEGORICAL = "torch.distributions.Categorical(logits=input, validate_args=False)"
+#: Ops that torch has under another signature, or as one step beyond a function of its own.
+BINDINGS = {
+    "entropy": Binding(f"{_CATEGORICAL}.entropy()"),
+    "layer_norm": Binding("F.layer_norm(input, input.shape[-1:], weight, bias, eps)"),
+    "rms_norm": Binding("F.rms_norm(input, input.shape[-1:], weight, eps)"),
+    "token_log_probs": Binding(f"{_CATEGORICAL}.log_prob(target)"),
+    "total_variation": Binding('F.l1_loss(input, target, reduction="none") / 2'),
 }
 #: Where the class is not the torch name in camel case.
 MODULES = {
@@ -56,6 +86,8 @@ def _callee(overload: Overload, expression: str, definitions: str = "", **matchi
 def _function(op: Op, overload: Overload) -> Callee | None:
     import torch
 
+    if op.name in BINDINGS:
+        return BINDINGS[op.name].callee(overload, _IMPORTS)
     if op.name in FUNCTIONS:
         return _callee(overload, FUNCTIONS[op.name])
     if overload.backward:
@@ -142,7 +174,7 @@ class TorchBackend(Backend):
     def adapter(self, op: Op, overload: Overload, device: str | None) -> Adapter | None:
         if (callee := _function(op, overload)) is None:
             return None
-        variants = _variants(op, overload)
+        variants = {} if op.name in BINDINGS else _variants(op, overload)
         return FrameworkAdapter(
             framework_at(self.framework, device), callee, Offer(callee.accepts), variants, one_pass=True
         )

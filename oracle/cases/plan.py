@@ -78,7 +78,8 @@ class Plan:
         sampler = self.sampler("supplied")
         for part in self.overload.cases(sampler) if self.overload.cases else ():
             sizes = Units(self.overload, part, sampler.options).sizes if self.overload.main.name in part else {}
-            yield self.packed(replace(sampler, chosen_sizes=sizes).join([part]))
+            present = [name for name in part if name in self.toggles]
+            yield self.packed(replace(sampler, chosen_sizes=sizes, present=present).join([part]))
 
     def numerics(self) -> Iterator[Case]:
         """Edge points and bulk points under the default options."""

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from oracle.cases.sampler import Sampler
-from oracle.spec.case import TRAINING, Regime
+from oracle.spec.case import GAP, TRAINING, Regime
 from oracle.spec.domains import Classes, Interval
 from oracle.spec.dtypes import Array
 from oracle.spec.op import Tensor
@@ -18,8 +18,6 @@ from oracle.spec.units import Units
 
 #: The standard deviation of logits and activations.
 SPREAD = dict(zip(TRAINING, (1.0, 2.0, 4.0), strict=True))
-#: The standard deviation of a prediction around its target.
-GAP = dict(zip(TRAINING, (1.0, 0.4, 0.15), strict=True))
 #: Soft labels are multiples of one over this, so that every dtype holds them and they add up to exactly 1.
 _DRAWS = 256
 _RIVALS = 8

@@ -76,6 +76,7 @@ class Sampler:
                 array = chosen[tensor.name]
             else:
                 array = self._fresh(tensor, 1 if overload.shared(tensor, self.options) else count, arrays, aim)
+            array = tensor.arranged(np.broadcast_to(array, shape)) if tensor.arranged else array
             arrays[tensor.name] = np.broadcast_to(scope.dtype.round(array) if tensor.real else array, shape)
         for name in overload.differentiable:
             if name in arrays:
@@ -132,7 +133,7 @@ class Sampler:
         if not self.ignores:
             return labels
         return np.where(
-            self.rng.permutation(len(labels)) % 4 == 1,
+            self.rng.permutation(labels.size).reshape(labels.shape) % 4 == 1,
             np.asarray(self.scope.overload.ignored_label(self.options)),
             labels,
         )

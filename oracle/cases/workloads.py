@@ -11,6 +11,7 @@ from oracle.cases.sampler import Sampler
 from oracle.spec.case import TRAINING, Case, Regime
 from oracle.spec.domains import Classes
 from oracle.spec.dtypes import Array, DType
+from oracle.spec.op import Role
 from oracle.spec.quantity import Mode
 from oracle.spec.units import Units
 
@@ -43,7 +44,10 @@ def _sampler(plan: Plan, regime: Regime, width: int, sizes: Mapping[str, int]) -
     chosen = dict(sizes)
     if (last := plan.overload.main.core[-1:]) in chosen:
         chosen[last] = plan.scope.width(chosen[last])
-    return replace(plan.sampler(f"{regime} {width}", width=width), chosen_sizes=chosen)
+    # Training has a layer's weights and a mask, even where a call may go without them.
+    usual = [name for name, each in plan.overload.tensors.items() if each.role in (Role.TRAINED, Role.MASK)]
+    passed = {name: True for name in usual if name in plan.toggles}
+    return replace(plan.sampler(f"{regime} {width}", passed, width), chosen_sizes=chosen)
 
 
 def _many_units(plan: Plan, sampler: Sampler, regime: Regime) -> Iterator[Case]:

@@ -48,7 +48,7 @@ def _added_up(case: Case, quantity: Quantity, parts: Array) -> Array:
         summed = np.ascontiguousarray(np.moveaxis(parts, 0, -1)).sum(axis=-1, keepdims=True)
         return np.asarray(unflatten(tensor, np.moveaxis(summed, -1, 0), (), case.options))
     full = unflatten(tensor, parts, case.batch, case.options)
-    padded = (1,) * (full.ndim - len(shape)) + shape
+    padded = (1,) * (full.ndim - len(aligned := tensor.aligned(shape, case.batch))) + aligned
     axes = tuple(axis for axis, size in enumerate(padded) if size != full.shape[axis])
     return np.asarray(full.sum(axis=axes, keepdims=True)).reshape(shape)
 

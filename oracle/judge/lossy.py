@@ -148,7 +148,7 @@ def described(finding: Finding, figures: WorkloadError, dtype: DType, cause: Cau
     return replace(
         finding,
         cause=f"{size}; likely cause: {finding.cause}",
-        remedy=finding.remedy if finding.source else _REMEDIES.get(cause, finding.remedy),
+        remedy=finding.remedy if finding.source or finding.settled_by else _REMEDIES.get(cause, finding.remedy),
         regime=figures.regime,
         error=figures.error,
         allowed=figures.allowed,

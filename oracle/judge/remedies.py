@@ -33,8 +33,6 @@ def settling_flags(grader: Grader, witness: Graded, symptom: Symptom, needs: Col
     case, quantity, scope = witness.case, witness.quantity, witness.scope
     if symptom.verdict is not Verdict.WRONG or symptom.extreme:
         return ()
-    if witness.numbers is not None and grader.adapter.offer.missing_flags:
-        return grader.adapter.offer.missing_flags
     declared = {
         "overwrites": symptom.cause is Cause.MUTATION,
         "contiguous": case.variant in LAYOUTS,

@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from oracle.judge import perturb
 from oracle.judge.diagnosis import IGNORED_ROWS, REPEATED_LABEL, SOFT_LABELS, Diagnosis
 from oracle.judge.graded import Graded, Symptom
 from oracle.judge.grader import Blame, Grader
+from oracle.judge.matching import matching_option
 from oracle.judge.remedies import settling_flags
 from oracle.judge.simpler import is_plain
 from oracle.report.causes import Cause
@@ -111,7 +113,7 @@ def _in_full(grader: Grader, witness: Graded, symptom: Symptom, like: str) -> Fi
     if cause not in (Cause.COTANGENT, Cause.MISMATCH):
         needs -= {SEEDED}
     extremes = witness.extremes[witness.extremes != 1]
-    return Finding(
+    finding = Finding(
         symptom.verdict,
         "; ".join(filter(None, [text + _only_with(needs, cause), blame.note])),
         cause.value,
@@ -127,6 +129,10 @@ def _in_full(grader: Grader, witness: Graded, symptom: Symptom, like: str) -> Fi
         remedy="; ".join(filter(None, [blame.account, blame.remedy or cause.remedy])),
         settled_by=settling_flags(grader, witness, symptom, needs),
     )
+    if setting := matching_option(grader, witness, symptom):
+        text, remedy = f"matches this op with {setting}", "if that is not meant, follow the formula that `show` prints"
+        return replace(finding, cause=text, source="", remedy=remedy, settled_by=(f"--set {setting}",))
+    return finding
 
 
 def _only_with(needs: frozenset[str], cause: Cause) -> str:

@@ -4,12 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 from oracle.exact import Real, exp, fsum, log1p, log_softmax, sigmoid
+from oracle.exact.number import real
 from oracle.lazy import jnp
 from oracle.ops import bce_with_logits as binary
 from oracle.ops import stable
-from oracle.ops.cross_entropy import CLASS_PROBABILITIES, LOGITS, stable_probabilities
+from oracle.ops.cross_entropy import CLASS_INDEX, CLASS_PROBABILITIES, IGNORE_INDEX, LOGITS, stable_probabilities
 from oracle.ops.stable import Floats
-from oracle.spec.domains import DISTRIBUTION, LABEL, NON_NEGATIVE, POSITIVE, PROBABILITY, Interval
+from oracle.spec.domains import LABEL, NON_NEGATIVE, PROBABILITY, Interval
 from oracle.spec.op import CLASS_WEIGHT, REDUCTION, Op, Option, Overload, Role, Tensor
 
 
@@ -39,12 +40,19 @@ MULTILABEL_SOFT_MARGIN = Op(
 )
 
 
-def focal(input: Real, target: Real, alpha: Real | None, gamma: Real) -> Real:
+def focal(input: Real, target: Real, alpha: Real | None, gamma: Real, soft_labels: str) -> Real:
     """a (1 - p)^γ · bce_with_logits(x, y), with p = y σ(x) + (1 - y) σ(-x) and a = α y + (1 - α) (1 - y)
 
-    Without α, a is 1.
+    Without α, a is 1. Libraries agree on hard labels only. With soft_labels="mixed", the loss is y times that of the
+    label 1, plus 1 - y times that of the label 0. With "signed", p = σ((2y - 1) x).
     """
-    miss = target * sigmoid(-input) + (1 - target) * sigmoid(input)
+    if soft_labels == "mixed":
+        positive, negative = (focal(input, real(label), alpha, gamma, "blended") for label in (1, 0))
+        return target * positive + (1 - target) * negative
+    if soft_labels == "signed":
+        miss = sigmoid((1 - 2 * target) * input)
+    else:
+        miss = target * sigmoid(-input) + (1 - target) * sigmoid(input)
     cross_entropy = target * log1p(exp(-input)) + (1 - target) * log1p(exp(input))
     focused: Real = balance(target, alpha) * miss**gamma * cross_entropy
     return focused
@@ -54,13 +62,27 @@ def balance(target: Any, alpha: Any) -> Any:
     return 1 if alpha is None else alpha * target + (1 - alpha) * (1 - target)
 
 
-def stable_focal(input: Floats, target: Floats, alpha: float | None, gamma: float) -> Floats:
-    miss = target * stable.sigmoid(-input) + (1 - target) * stable.sigmoid(input)
+def stable_focal(input: Floats, target: Floats, alpha: float | None, gamma: float, soft_labels: str) -> Floats:
+    if soft_labels == "mixed":
+        positive, negative = (stable_focal(input, jnp.full_like(target, x), alpha, gamma, "blended") for x in (1, 0))
+        return target * positive + (1 - target) * negative
+    if soft_labels == "signed":
+        miss = stable.sigmoid((1 - 2 * target) * input)
+    else:
+        miss = target * stable.sigmoid(-input) + (1 - target) * stable.sigmoid(input)
+    focused: Floats = balance(target, alpha) * focus(miss, gamma) * binary.stable(input, target, None)
+    return focused
+
+
+def focus(miss: Floats, gamma: float) -> Floats:
     # A power below 2 has no second derivative at a miss that has underflowed to 0.
-    focus = jnp.where(miss > 0, jnp.where(miss > 0, miss, 1) ** gamma, gamma == 0)
-    return balance(target, alpha) * focus * binary.stable(input, target, None)  # type: ignore[no-any-return]
+    return jnp.where(miss > 0, jnp.where(miss > 0, miss, 1) ** gamma, gamma == 0)
 
 
+FOCUSING = (
+    Option("alpha", None, (0.25, 0.0, 1.0), PROBABILITY),
+    Option("gamma", 2.0, (0.5, 0.0, 1.0, 5.0), NON_NEGATIVE),
+)
 FOCAL = Op(
     "sigmoid_focal_loss",
     (
@@ -68,15 +90,77 @@ FOCAL = Op(
             (
                 Tensor("input"),
                 Tensor("target", LABEL, role=Role.LABEL),
-                Option("alpha", None, (0.25, 0.0, 1.0), PROBABILITY),
-                Option("gamma", 2.0, (0.5, 0.0, 1.0, 5.0), NON_NEGATIVE),
+                *FOCUSING,
                 REDUCTION,
+                Option("soft_labels", "blended", ("mixed", "signed"), stated=True),
             ),
             focal,
             stable_focal,
         ),
     ),
     ("focal_loss",),
+)
+
+
+def softmax_focal(
+    input: Real, target: int, alpha: Real | None, gamma: Real, weight: Real | None, ignore_index: int, alpha_for: str
+) -> Real | int:
+    """-a w[y] (1 - p)^γ log p, with p = softmax(x)[y]
+
+    a is 1 - α for class 0 and α for the others, or α for all with alpha_for="all". Without α, it is 1.
+    The mean is over the rows that are not ignored, or over all rows and classes with mean_over="elements".
+    """
+    rivals = [each for each in range(len(input)) if each != target]
+    if target == ignore_index or not rivals:
+        return 0
+    odds_against = fsum(exp(input[rivals] - input[target]))
+    factor = balance(int(target != 0 or alpha_for == "all"), alpha) * (1 if weight is None else weight[target])
+    focused: Real = factor * (odds_against / (1 + odds_against)) ** gamma * log1p(odds_against)
+    return focused
+
+
+def stable_softmax_focal(
+    input: Floats,
+    target: Floats,
+    alpha: float | None,
+    gamma: float,
+    weight: Floats | None,
+    ignore_index: int,
+    alpha_for: str,
+) -> Floats:
+    log_p = jnp.where(target == ignore_index, 0, stable.pick(stable.log_softmax(input), target))
+    factor = balance(jnp.where((target != 0) | (alpha_for == "all"), 1.0, 0.0), alpha)
+    factor = factor if weight is None else factor * stable.pick(weight, target)
+    focused: Floats = -factor * focus(-stable.expm1(log_p), gamma) * log_p
+    return focused
+
+
+def focal_divisor(reduction: str, input: Any, target: Any, ignore_index: int, mean_over: str) -> Any:
+    """What the mean of the softmax focal loss divides by."""
+    if reduction != "mean":
+        return 1
+    return input.size if mean_over == "elements" else (target != ignore_index).sum()
+
+
+SOFTMAX_FOCAL = Op(
+    "softmax_focal_loss",
+    (
+        Overload(
+            (
+                LOGITS,
+                CLASS_INDEX,
+                *FOCUSING,
+                REDUCTION,
+                CLASS_WEIGHT,
+                IGNORE_INDEX,
+                Option("alpha_for", "foreground", ("all",), stated=True),
+                Option("mean_over", "rows", ("elements",), stated=True),
+            ),
+            softmax_focal,
+            stable_softmax_focal,
+            divisor=focal_divisor,
+        ),
+    ),
 )
 
 
@@ -100,60 +184,4 @@ POLY = Op(
         ),
     ),
     ("poly_loss",),
-)
-
-
-def dice_by_class(probabilities: Any, target: Any, smooth: Any, alpha: Any, beta: Any, axis: int) -> Any:
-    overlap = (probabilities * target).sum(axis)
-    errors = (alpha * probabilities * (1 - target) + beta * target * (1 - probabilities)).sum(axis)
-    return errors / (overlap + errors + smooth)
-
-
-def dice(
-    input: Real, target: Real, weight: Real | None, smooth: Real, alpha: Real, beta: Real, ignore_background: bool
-) -> Real:
-    """The mean over classes of w (1 - (TP + smooth) / (TP + α FP + β FN + smooth))
-
-    TP, FP and FN are soft counts over one sample's S positions, from p = softmax(x) over its C classes.
-    ignore_background leaves class 0 out.
-    """
-    probabilities = exp(input) / exp(input).sum(-1)[:, None]
-    losses = dice_by_class(probabilities, target, smooth, alpha, beta, 0) * (1 if weight is None else weight)
-    return fsum(losses[int(ignore_background) :]) / (len(losses) - ignore_background)
-
-
-def stable_dice(
-    input: Floats,
-    target: Floats,
-    weight: Floats | None,
-    smooth: float,
-    alpha: float,
-    beta: float,
-    ignore_background: bool,
-) -> Any:
-    losses = dice_by_class(jnp.exp(stable.log_softmax(input)), target, smooth, alpha, beta, -2)
-    return (losses * (1 if weight is None else weight))[..., int(ignore_background) :].mean(axis=-1)
-
-
-DICE = Op(
-    "dice_loss",
-    (
-        Overload(
-            (
-                Tensor("input", core="SC", relative_to="max"),
-                Tensor("target", DISTRIBUTION, "SC", role=Role.LABEL),
-                CLASS_WEIGHT,
-                Option("smooth", 1.0, (0.25, 100.0, 2.0**-7), POSITIVE),
-                Option("alpha", 0.5, (0.25,), PROBABILITY),
-                Option("beta", 0.5, (0.75,), PROBABILITY),
-                Option("ignore_background", False, (True,)),
-                REDUCTION,
-            ),
-            dice,
-            stable_dice,
-            sizes=lambda width: {"S": 2, "C": max(width, 2)},
-            ranks=range(1, 2),
-            widest=129,
-        ),
-    ),
 )

@@ -1,12 +1,19 @@
 """Divergences between distributions."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from oracle.exact import Real, exp, fsum, log, log_softmax
 from oracle.lazy import jnp
 from oracle.ops import stable
+from oracle.ops.regression import stable_l1
 from oracle.ops.stable import Floats
+from oracle.spec.case import GAP, Regime
 from oracle.spec.domains import LABEL, LOG_PROBABILITY, POSITIVE, PROBABILITY
+from oracle.spec.dtypes import Array
 from oracle.spec.op import REDUCTION, Op, Option, Overload, Role, Shape, Tensor, selector
 
 
@@ -65,8 +72,13 @@ def jensen_shannon(input: Real, target: Real, beta: Real, temperature: Real) -> 
 
     Q and P are the softmax of the student's logits (input) and of the teacher's (target), over the temperature.
     As in distillation libraries, β = 0 means KL(P‖Q) and β = 1 means KL(Q‖P).
+    With log_input, the two tensors are log Q and log P themselves.
     """
-    student, teacher = log_softmax(input / temperature), log_softmax(target / temperature)
+    return jensen_shannon_of_logs(log_softmax(input / temperature), log_softmax(target / temperature), beta)
+
+
+def jensen_shannon_of_logs(input: Real, target: Real, beta: Real) -> Real:
+    student, teacher = input, target
     if beta == 0 or beta == 1:
         return fsum(kl_of_logs(student, teacher) if beta == 0 else kl_of_logs(teacher, student))
     mixture = log(beta * exp(teacher) + (1 - beta) * exp(student))
@@ -74,13 +86,29 @@ def jensen_shannon(input: Real, target: Real, beta: Real, temperature: Real) -> 
 
 
 def stable_jensen_shannon(input: Floats, target: Floats, beta: float, temperature: float) -> Floats:
-    student, teacher = (stable.log_softmax(stable.split_logsumexp(x)[1] / temperature) for x in (input, target))
+    student, teacher = (stable.tempered_log_softmax(x, temperature) for x in (input, target))
+    return stable_jensen_shannon_of_logs(student, teacher, beta)
+
+
+def stable_jensen_shannon_of_logs(input: Floats, target: Floats, beta: float) -> Floats:
+    student, teacher = input, target
     if beta in (0, 1):
         return (stable_kl_of_logs(student, teacher) if beta == 0 else stable_kl_of_logs(teacher, student)).sum(axis=-1)
     mixture = stable.logaddexp(jnp.log(beta) + teacher, jnp.log1p(-beta) + student)
     return (beta * stable_kl_of_logs(mixture, teacher) + (1 - beta) * stable_kl_of_logs(mixture, student)).sum(axis=-1)
 
 
+def log_distributions(sampler: Any, regime: Regime, count: int, drawn: Mapping[str, Array]) -> dict[str, Array]:
+    """The log-probabilities of a teacher, and those of a student that has come near to it."""
+    gap = GAP[regime]
+    student = drawn["target"] + gap * sampler.rng.standard_normal(drawn["target"].shape)
+    return {"input": student - np.logaddexp.reduce(student, axis=-1, keepdims=True)}
+
+
+DISTILLATION = (
+    Option("beta", 0.5, (0.25, 0.0, 1.0, 0.9), PROBABILITY, synonyms=("jsd_beta",)),
+    Option("temperature", 1.0, (2.0, 0.5), POSITIVE),
+)
 JSD = Op(
     "jsd_loss",
     (
@@ -88,13 +116,57 @@ JSD = Op(
             (
                 Tensor("input", core="C", relative_to="max"),
                 Tensor("target", core="C", relative_to="max", role=Role.LABEL),
-                Option("beta", 0.5, (0.25, 0.0, 1.0, 0.9), PROBABILITY),
-                Option("temperature", 1.0, (2.0, 0.5), POSITIVE),
+                *DISTILLATION,
                 REDUCTION,
+                selector("log_input", False, default=True),
             ),
             jensen_shannon,
             stable_jensen_shannon,
         ),
+        Overload(
+            (
+                Tensor("input", LOG_PROBABILITY, "C"),
+                Tensor("target", LOG_PROBABILITY, "C", role=Role.LABEL),
+                DISTILLATION[0],
+                REDUCTION,
+                selector("log_input", True),
+            ),
+            jensen_shannon_of_logs,
+            stable_jensen_shannon_of_logs,
+            workload=log_distributions,
+            label="log-probabilities",
+        ),
     ),
     ("jsd", "jensen_shannon"),
+)
+
+
+def total_variation(input: Real, target: Real) -> Real:
+    """|p - q| / 2, for each element of the two distributions"""
+    return abs(input - target) / 2
+
+
+def nearby_probabilities(sampler: Any, regime: Regime, count: int, drawn: Mapping[str, Array]) -> dict[str, Array]:
+    """The probabilities of a teacher, which are mostly small, and those of a student that has come near to it."""
+    gap = GAP[regime]
+    teacher = np.exp(-sampler.rng.uniform(0.5, 8, count))
+    return {"input": teacher * np.exp(gap * sampler.rng.standard_normal(count)), "target": teacher}
+
+
+TOTAL_VARIATION = Op(
+    "total_variation",
+    (
+        Overload(
+            (
+                Tensor("input", PROBABILITY, relative_to="target"),
+                Tensor("target", PROBABILITY, role=Role.LABEL),
+                KL_REDUCTION,
+            ),
+            total_variation,
+            lambda input, target: stable_l1(input, target) / 2,
+            divisor=kl_divisor,
+            workload=nearby_probabilities,
+        ),
+    ),
+    ("tvd", "tvd_loss"),
 )

@@ -9,7 +9,7 @@ from oracle.exact import Real, anything, exp, fsum, log, maximum, minimum, norm,
 from oracle.lazy import jnp
 from oracle.ops import stable
 from oracle.ops.stable import Floats, hinge
-from oracle.spec.domains import NON_NEGATIVE, POSITIVE, SIGN, Integers, Interval
+from oracle.spec.domains import NON_NEGATIVE, POSITIVE, REAL, SIGN, Integers, Interval
 from oracle.spec.dtypes import Array
 from oracle.spec.op import REDUCTION, Op, Option, Overload, Role, Tensor, along_dim
 
@@ -64,7 +64,7 @@ COSINE_EMBEDDING = Op(
                 Tensor("input1", core="D"),
                 Tensor("input2", core="D"),
                 Tensor("target", SIGN, role=Role.LABEL),
-                Option("margin", 0.0, (0.5, -0.3), Interval(-1, 1)),
+                Option("margin", 0.0, (0.5, -0.3), REAL),
                 REDUCTION,
             ),
             cosine_embedding,

@@ -5,9 +5,9 @@ from dataclasses import replace
 from oracle.exact import Real, exp
 from oracle.lazy import jnp
 from oracle.ops.backward import aten, backward
-from oracle.ops.stable import Floats, expm1_below_zero
+from oracle.ops.stable import Floats, expm1
 from oracle.spec.domains import POSITIVE, REAL
-from oracle.spec.op import Op, Option, Overload, Tensor, selector
+from oracle.spec.op import Op, Option, Overload, Rule, Tensor, selector
 
 INPUT = Tensor("input")
 ALPHA = Option("alpha", 1.0, (2.0, 0.3, 0.0), REAL)
@@ -20,7 +20,7 @@ def general(input: Real, alpha: Real | float, scale: Real | float, input_scale: 
 
 
 def stable(input: Floats, alpha: float, scale: float, input_scale: float) -> Floats:
-    return scale * jnp.where(input > 0, input, alpha * expm1_below_zero(input_scale * input))
+    return scale * jnp.where(input > 0, input, alpha * expm1(input_scale * jnp.where(input > 0, 0, input)))
 
 
 def elu(input: Real, alpha: Real) -> Real:
@@ -43,9 +43,10 @@ CELU = Op(
     "celu",
     (
         Overload(
-            (INPUT, Option("alpha", 1.0, (2.0, 0.3), POSITIVE)),
+            (INPUT, Option("alpha", 1.0, (2.0, 0.3), REAL)),
             celu,
             lambda input, alpha: stable(input, alpha, 1, 1 / alpha),
+            rules=(Rule("alpha != 0", lambda alpha: alpha != 0, {"alpha": 0.0}),),
         ),
     ),
 )

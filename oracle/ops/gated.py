@@ -1,6 +1,7 @@
 """Activations that multiply their input by a gate."""
 
 import math
+from dataclasses import replace
 
 from oracle.exact import Real, erfc, exp, log, pi, sigmoid, sqrt, tanh
 from oracle.lazy import jax, jnp
@@ -104,3 +105,44 @@ GLU = Op(
     ),
 )
 GLU_BACKWARD = backward(GLU, "glu_backward", "grad_output self dim")
+
+
+def swiglu(gate: Real, up: Real) -> Real:
+    """silu(gate) · up"""
+    return silu(gate) * up
+
+
+def geglu(gate: Real, up: Real) -> Real:
+    """gelu(gate, approximate) · up"""
+    return gelu(gate) * up
+
+
+PROJECTIONS = (Tensor("gate", synonyms=("g_proj", "gate_proj")), Tensor("up", synonyms=("up_proj", "value")))
+_SWIGLU = Overload(
+    PROJECTIONS,
+    swiglu,
+    lambda gate, up: gate * stable.sigmoid(gate) * up,
+    # The two projections stay independent all through training.
+    workload=lambda sampler, regime, count, drawn: {},
+)
+SWIGLU = Op("swiglu", (_SWIGLU,), ("silu_mul", "silu_and_mul"))
+GEGLU = Op(
+    "geglu",
+    (
+        replace(
+            _SWIGLU,
+            parameters=(*PROJECTIONS, selector("approximate", "none", default=True)),
+            definition=geglu,
+            stable=lambda gate, up: stable_gelu(gate) * up,
+            label="exact",
+        ),
+        replace(
+            _SWIGLU,
+            parameters=(*PROJECTIONS, selector("approximate", "tanh")),
+            definition=lambda gate, up: tanh_gelu(gate) * up,
+            stable=lambda gate, up: stable_tanh_gelu(gate) * up,
+            label="tanh",
+        ),
+    ),
+    ("gelu_mul", "gelu_and_mul"),
+)

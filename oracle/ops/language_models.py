@@ -6,16 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from oracle.exact import Real, log, logsumexp, sigmoid, stored, tanh
+from oracle.exact import Real, fsum, logsumexp, stored, tanh
 from oracle.lazy import jnp
 from oracle.ops import cross_entropy as plain
-from oracle.ops import stable
+from oracle.ops import divergences, stable
 from oracle.ops.cross_entropy import CLASS_INDEX, IGNORE_INDEX, LABEL_SMOOTHING, LOGITS, kept_weight
 from oracle.ops.stable import Floats
-from oracle.spec.case import Regime
-from oracle.spec.domains import DISTRIBUTION, LOG_PROBABILITY, NON_NEGATIVE, POSITIVE, Interval
+from oracle.spec.case import GAP, Regime
+from oracle.spec.domains import DISTRIBUTION, NON_NEGATIVE, POSITIVE
 from oracle.spec.dtypes import Array
 from oracle.spec.op import CLASS_WEIGHT, REDUCTION, Batching, Op, Option, Overload, Role, Tensor, invoke, plain_divisor
+
+#: Over 2^17 classes, and no whole number of blocks.
+VOCABULARY = (1 << 17) + 131
 
 
 def of_projection(function: Any) -> Any:
@@ -61,7 +64,7 @@ _LINEAR = Overload(
     ranks=range(2),
     widest=1031,
     workload=trained_head,
-    workload_sizes=({"C": 129, "D": 32}, {"C": (1 << 17) + 131, "D": 8}),
+    workload_sizes=({"C": 129, "D": 32}, {"C": VOCABULARY, "D": 8}),
     stores=True,
     label="class indices",
 )
@@ -129,48 +132,129 @@ Z_LOSS = Op(
     ("z_loss", "softcap_cross_entropy"),
 )
 
-SEQUENCES = ("policy_chosen_logps", "policy_rejected_logps", "reference_chosen_logps", "reference_rejected_logps")
+
+def predictions(target: Any, shift: bool) -> Any:
+    """The labels that the first positions of each sequence predict."""
+    return target[..., int(shift) :]
 
 
-def preference(given: dict[str, Any]) -> Any:
-    chosen, rejected, reference_chosen, reference_rejected = (given[name] for name in SEQUENCES)
-    return given["beta"] * ((chosen - reference_chosen) - (rejected - reference_rejected))
+def causal(input: Real, target: list[int], ignore_index: int, shift: bool) -> Real:
+    """The mean of cross_entropy(x[t], y[t + 1]) over the labels that are not ignored
+
+    With num_items_in_batch, the sum is divided by that. Without shift, x[t] predicts y[t].
+    """
+    labels = target[int(shift) :]
+    return fsum(logsumexp(input[at]) - input[at, label] for at, label in enumerate(labels) if label != ignore_index)
 
 
-def dpo(label_smoothing: Real, **given: Real) -> Real:
-    """-(1 - ε) log σ(h) - ε log σ(-h), with h = β ((π chosen - ref chosen) - (π rejected - ref rejected))"""
-    h = preference(given)
-    return -(1 - label_smoothing) * log(sigmoid(h)) - label_smoothing * log(sigmoid(-h))
+def stable_causal(input: Floats, target: Floats, ignore_index: int, shift: bool) -> Floats:
+    labels = predictions(target, shift)
+    return plain.stable_indices(input[..., : labels.shape[-1], :], labels, None, ignore_index, 0.0).sum(axis=-1)
 
 
-def stable_dpo(label_smoothing: float, **given: Floats) -> Floats:
-    h = preference(given)
-    return (1 - label_smoothing) * stable.softplus(-h) + label_smoothing * stable.softplus(h)
+def predicted_tokens(
+    reduction: str, target: Any, ignore_index: int, shift: bool, num_items_in_batch: float | None
+) -> Any:
+    """What the mean of the causal loss divides by."""
+    if reduction != "mean":
+        return 1
+    return num_items_in_batch or (predictions(target, shift) != ignore_index).sum()
 
 
-def long_sequences(sampler: Any, regime: Regime, count: int, drawn: Mapping[str, Array]) -> dict[str, Array]:
-    """Log-probabilities of whole sequences, of which the policy has learnt to prefer the chosen ones."""
-    reference = -sampler.rng.uniform(50, 1050, (2, count))
-    preferred = {Regime.FRESH: 0, Regime.MID_TRAINING: 5, Regime.CONVERGED: 20}[regime]
-    policy = reference + sampler.rng.normal([[preferred], [-preferred]], 2 + preferred / 2, (2, count))
-    return dict(zip(SEQUENCES, [*policy, *reference], strict=True))
+def next_tokens(sampler: Any, regime: Regime, count: int, drawn: Mapping[str, Array]) -> dict[str, Array]:
+    """Logits that favour the next token, in sequences of which some start with an ignored prompt."""
+    logits, labels = drawn["input"], drawn["target"]
+    learnt = {Regime.FRESH: 0.0, Regime.MID_TRAINING: 0.5, Regime.CONVERGED: 1.0}[regime]
+    confident = np.logaddexp.reduce(logits, axis=-1) + sampler.rng.uniform(4, 8, labels.shape)
+    is_next = np.arange(logits.shape[-1]) == np.roll(labels, -int(sampler.options["shift"]), axis=-1)[..., None]
+    is_learnt = sampler.rng.random(labels.shape) < learnt
+    prompts = (np.arange(count) % 3 * sampler.ignores)[:, None]
+    return {
+        "input": np.where(is_next & is_learnt[..., None], confident[..., None], logits),
+        "target": np.where(np.arange(labels.shape[-1]) < prompts, sampler.options["ignore_index"], labels),
+    }
 
 
-DPO = Op(
-    "dpo_loss",
+CAUSAL = Op(
+    "causal_lm_loss",
     (
         Overload(
             (
-                *(Tensor(name, LOG_PROBABILITY) for name in SEQUENCES[:2]),
-                *(Tensor(name, LOG_PROBABILITY, role=Role.CONSTANT) for name in SEQUENCES[2:]),
-                Option("beta", 0.1, (0.5, 2.0), POSITIVE),
-                Option("label_smoothing", 0.0, (0.25, 0.1), Interval(0, 0.5)),
-                REDUCTION,
+                Tensor("input", core="TC", relative_to="max"),
+                replace(CLASS_INDEX, core="T"),
+                Option("num_items_in_batch", None, (7, 1000), POSITIVE, explored=False),
+                IGNORE_INDEX,
+                Option("shift", True, (False,)),
+                # Libraries differ on the shape of the unreduced losses, which are those of cross_entropy.
+                replace(REDUCTION, tries=("sum",)),
             ),
-            dpo,
-            stable_dpo,
-            workload=long_sequences,
+            causal,
+            stable_causal,
+            divisor=predicted_tokens,
+            sizes=lambda width: {"T": 3 if width < 100 else 2},
+            ranks=range(1, 2),
+            workload=next_tokens,
+            workload_sizes=({"T": 5, "C": 65}, {"T": 2, "C": VOCABULARY}),
         ),
     ),
-    ("dpo",),
+    ("causal_lm", "forcausallmloss"),
+)
+
+
+def linear_jsd(
+    student_input: Real, student_weight: Real, teacher_input: Real, teacher_weight: Real, beta: Real, temperature: Real
+) -> Real:
+    """jsd_loss(student_weight @ student_input, teacher_weight @ teacher_input)"""
+    student = stored((student_weight * student_input[None]).sum(-1))
+    teacher = stored((teacher_weight * teacher_input[None]).sum(-1))
+    return divergences.jensen_shannon(student, teacher, beta, temperature)
+
+
+def stable_linear_jsd(
+    student_input: Floats,
+    student_weight: Floats,
+    teacher_input: Floats,
+    teacher_weight: Floats,
+    beta: float,
+    temperature: float,
+) -> Floats:
+    student = stable.stored(student_input @ student_weight[0].T)
+    teacher = stable.stored(teacher_input @ teacher_weight[0].T)
+    return divergences.stable_jensen_shannon(student, teacher, beta, temperature)
+
+
+def distilled_head(sampler: Any, regime: Regime, count: int, drawn: Mapping[str, Array]) -> dict[str, Array]:
+    """A student that has come near to the teacher's first features, which are those that carry its logits."""
+    student, weight = drawn["student_input"].copy(), drawn["student_weight"].copy()
+    teacher = drawn["teacher_input"].copy()
+    common = min(student.shape[-1], teacher.shape[-1])
+    teacher[:, common:] /= 8
+    student[:, :common] = teacher[:, :common] + GAP[regime] * sampler.rng.standard_normal((count, common))
+    weight[..., :common] = drawn["teacher_weight"][..., :common]
+    return {"student_input": student, "student_weight": weight, "teacher_input": teacher}
+
+
+LINEAR_JSD = Op(
+    "linear_jsd",
+    (
+        Overload(
+            (
+                Tensor("student_input", core="D"),
+                Tensor("student_weight", core="CD", batching=Batching.SHARED),
+                Tensor("teacher_input", core="E", grad=False, role=Role.CONSTANT),
+                Tensor("teacher_weight", core="CE", batching=Batching.SHARED, grad=False, role=Role.CONSTANT),
+                *divergences.DISTILLATION,
+                REDUCTION,
+            ),
+            linear_jsd,
+            stable_linear_jsd,
+            sizes=lambda width: {"C": 3, "E": width + 1} if width < 100 else {"C": width, "D": 2, "E": 3},
+            ranks=range(2),
+            widest=257,
+            workload=distilled_head,
+            workload_sizes=({"C": 129, "D": 32, "E": 40}, {"C": VOCABULARY, "D": 4, "E": 5}),
+            stores=True,
+        ),
+    ),
+    ("fused_linear_jsd",),
 )

@@ -132,7 +132,7 @@ GAUSSIAN = Op(
         Overload(
             (
                 Tensor("input", relative_to="target"),
-                Tensor("target", role=Role.LABEL),
+                Tensor("target", batching=Batching.USUALLY_FULL, role=Role.LABEL),
                 Tensor("var", NON_NEGATIVE, batching=Batching.ONE_AXIS),
                 FULL,
                 Option("eps", 1e-6, (0.5,), POSITIVE),

@@ -11,7 +11,7 @@ from oracle.ops.stable import Floats, magnitude, softplus
 from oracle.spec.domains import NON_NEGATIVE, POSITIVE
 from oracle.spec.op import ELEMENT_WEIGHT, REDUCTION, Batching, Op, Option, Overload, Role, Tensor
 
-PAIR = (Tensor("input", relative_to="target"), Tensor("target", role=Role.LABEL))
+PAIR = (Tensor("input", relative_to="target"), Tensor("target", batching=Batching.USUALLY_FULL, role=Role.LABEL))
 WEIGHT = replace(ELEMENT_WEIGHT, batching=Batching.FULL)
 
 

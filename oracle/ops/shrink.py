@@ -1,13 +1,14 @@
 """The shrinkage activations."""
 
 import math
+from dataclasses import replace
 
 from oracle.exact import Real, tanh
 from oracle.lazy import jnp
 from oracle.ops import stable
 from oracle.ops.backward import backward
 from oracle.ops.stable import Floats, hinge
-from oracle.spec.domains import NON_NEGATIVE
+from oracle.spec.domains import NON_NEGATIVE, REAL
 from oracle.spec.op import Op, Option, Overload, Tensor
 
 
@@ -28,7 +29,7 @@ LAMBD = Option("lambd", 0.5, (2.0, 0.0, 0.3, 85.0), NON_NEGATIVE)
 
 HARDSHRINK = Op(
     "hardshrink",
-    (Overload((Tensor("input"), LAMBD), hardshrink, stable_hardshrink, thresholds),),
+    (Overload((Tensor("input"), replace(LAMBD, domain=REAL)), hardshrink, stable_hardshrink, thresholds),),
     aliases=("hardshrink.default",),
 )
 HARDSHRINK_BACKWARD = backward(HARDSHRINK, "hardshrink_backward", "grad_out self lambd")

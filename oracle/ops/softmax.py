@@ -9,7 +9,7 @@ from oracle.ops import stable
 from oracle.ops.backward import aten, of_output
 from oracle.ops.stable import Floats
 from oracle.spec.domains import LOG_PROBABILITY, PROBABILITY
-from oracle.spec.op import Batching, Op, Option, Overload, Tensor, along_dim, selector
+from oracle.spec.op import Batching, Op, Option, Overload, Shape, Tensor, along_dim, selector
 
 LOGITS = Tensor("input", core="C", axes=along_dim, relative_to="max", masked=True)
 DIM = Option("dim", -1, (0, 1, -2), required=True)
@@ -104,7 +104,31 @@ _KEPT = replace(
     widest=17,
     label="keepdim",
 )
-LOGSUMEXP = Op("logsumexp", (_LOGSUMEXP, _KEPT))
+
+
+def over_axes(core: str, dims: tuple[Shape, ...], keepdim: bool) -> Overload:
+    """logsumexp over a tuple of axes, with one letter of `core` for each. `dims` are the tuples to try."""
+    kept = (None,) * len(core) if keepdim else ()
+    return Overload(
+        (
+            Tensor("input", core=core, axes=along_dim),
+            Option("dim", dims[0], dims[1:], required=True),
+            selector("keepdim", keepdim, default=not keepdim),
+        ),
+        lambda input: logsumexp(input)[kept],
+        lambda input: stable_logsumexp(input.reshape(len(input), -1))[(..., *kept)],
+        output="K" * len(kept),
+        sizes=lambda width: {**dict.fromkeys(core[:-1], 2), "K": 1},
+        widest=5,
+        label=f"{len(core)} axes{', keepdim' if keepdim else ''}",
+    )
+
+
+_AXES = {"BC": ((-2, -1), (0, 1)), "ABC": ((-3, -2, -1),)}
+LOGSUMEXP = Op(
+    "logsumexp",
+    (_LOGSUMEXP, _KEPT, *(over_axes(core, dims, keepdim) for core, dims in _AXES.items() for keepdim in (False, True))),
+)
 LOGADDEXP = Op(
     "logaddexp",
     (

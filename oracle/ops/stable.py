@@ -48,6 +48,11 @@ def log_softmax(x: Floats) -> Floats:
     return shifted - rest
 
 
+def tempered_log_softmax(x: Floats, temperature: float) -> Floats:
+    """The maximum is taken off before the division, which would round a common offset."""
+    return log_softmax(split_logsumexp(x)[1] / temperature)
+
+
 def times(weight: Floats | float, x: Floats) -> Floats:
     """weight * x, with 0 * -inf = 0."""
     return weight * jnp.where((weight == 0) & jnp.isinf(x), 0, x)
@@ -74,8 +79,19 @@ def tanh(x: Floats) -> Floats:
 
 
 def expm1_below_zero(x: Floats) -> Floats:
-    """For x <= 0. The slope of jnp.expm1 is expm1 + 1, which loses its tail."""
-    x = jnp.where(x > 0, 0, x)
+    """For x <= 0."""
+    return expm1(jnp.where(x > 0, 0, x))
+
+
+def log1mexp(x: Floats) -> Floats:
+    """log(1 - exp x), for x < 0."""
+    is_near_zero = x > -1
+    near, far = jnp.where(is_near_zero, x, -1), jnp.where(is_near_zero, -1, x)
+    return jnp.where(is_near_zero, jnp.log(-jnp.expm1(near)), jnp.log1p(-jnp.exp(far)))
+
+
+def expm1(x: Floats) -> Floats:
+    """With the tail of its slope, which jnp.expm1 loses as it takes the slope to be expm1 + 1."""
     return jnp.where(x > -1, jnp.expm1(x), jnp.exp(x) - 1)
 
 

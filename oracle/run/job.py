@@ -16,6 +16,7 @@ from oracle.judge.tally import Tally
 from oracle.report.report import Report, environment
 from oracle.report.results import LandmarkResult, Result
 from oracle.run.request import Job, resolve_backend, resolve_op
+from oracle.spec.constraints import allows
 from oracle.spec.dtypes import DType
 from oracle.spec.observation import Adapter
 from oracle.spec.op import Op, Overload, Scalar
@@ -51,7 +52,10 @@ def scope_of(
     for name, option in overload.options.items():
         if option.selects and own.pop(name, option.default) != option.default:
             raise NotOffered(f"{name} is pinned to {pins[name]!r}")
-        if option.selects and option.required and name not in offer.accepts and not (asserted and name in pins):
+        if name in own and not allows(option, own[name]):
+            raise NotOffered(f"{name} is pinned to {pins[name]!r}")
+        is_chosen_by_it = (option.selects and option.required) or isinstance(option.default, tuple)
+        if is_chosen_by_it and name not in offer.accepts and not (asserted and name in pins):
             raise NotOffered(f"takes no {name}")
     for name, value in own.items():
         built_in = offer.pins.get(name, overload.defaults.get(name))

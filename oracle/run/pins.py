@@ -40,6 +40,8 @@ def check_pins(ops: Sequence[Op], pins: Mapping[str, Scalar], *, own_parameters:
 def check_generated(op: Op, pins: Mapping[str, Scalar]) -> None:
     """Refuse `pins` that some call of the `op` may have, but its generated cases cannot, such as a high index."""
     for overload in op.overloads:
+        if any(option_violations(overload, _options(overload, pins))):
+            continue
         ndim = len(overload.batch(1)) + len(overload.main.core)
         for axis in overload.main.core_axes(ndim, _options(overload, pins)):
             if not -ndim <= axis < ndim:

@@ -20,7 +20,7 @@ from oracle.run.impl_dir import kernels_in
 from oracle.run.pins import check_generated, check_pins
 from oracle.spec.dtypes import STANDARD, DType
 from oracle.spec.limits import Limits
-from oracle.spec.op import Op, Scalar
+from oracle.spec.op import Op, Scalar, option_value
 from oracle.spec.quantity import Mode
 
 #: None, one item, "a,b", or a sequence of those.
@@ -199,7 +199,7 @@ class Request:
     @property
     def pins(self) -> dict[str, Scalar]:
         """The options that are held at one value, and the tensors that are filled with one."""
-        return dict(self.set or {})
+        return {name: option_value(value) for name, value in (self.set or {}).items()}
 
     def recorded(self, without: Collection[str] = ()) -> dict[str, Any]:
         """The settings that a report records, but for those named in `without`."""

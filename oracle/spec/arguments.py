@@ -9,7 +9,7 @@ from oracle.errors import OracleError, unknown
 from oracle.spec.case import Case
 from oracle.spec.constraints import Violation, domain_violations, option_violations, shape_violations
 from oracle.spec.dtypes import Array, DType
-from oracle.spec.op import Op, Options, Overload
+from oracle.spec.op import Op, Options, Overload, option_value
 from oracle.spec.units import COTANGENT, Units, direction, flatten, split_shape, unflatten
 
 
@@ -44,7 +44,7 @@ def _bind_overload(
     tensors = {name: convert(given[name]) for name in overload.tensors if given.get(name) is not None}
     # Whole numbers are fine as reals: [0, 1] is how people type labels.
     tensors = {name: x * 1.0 if overload.tensors[name].real else x for name, x in tensors.items()}
-    options = {name: given.get(name, default) for name, default in overload.defaults.items()}
+    options = {name: option_value(given.get(name, default)) for name, default in overload.defaults.items()}
     refuse(option_violations(overload, options))
     refuse(shape_violations(overload, tensors, options))
     return tensors, options

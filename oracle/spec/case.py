@@ -61,6 +61,8 @@ class Regime(StrEnum):
 
 #: The regimes of generated workloads.
 TRAINING = (Regime.FRESH, Regime.MID_TRAINING, Regime.CONVERGED)
+#: The standard deviation of a prediction around its target.
+GAP = {Regime.FRESH: 1.0, Regime.MID_TRAINING: 0.4, Regime.CONVERGED: 0.15}
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,10 +11,15 @@ from oracle.spec.dtypes import Array
 from oracle.spec.op import Batching, Option, Options, Overload, Scalar, Shape, Tensor, along_dim, class_axis, invoke
 from oracle.spec.units import Units, flatten, split_shape
 
-_VERBS = {Batching.BROADCAST: "broadcast to", Batching.ONE_AXIS: "have, but for one axis of size 1,"}
+_BROADCASTING = (Batching.BROADCAST, Batching.USUALLY_FULL)
+_VERBS = {**dict.fromkeys(_BROADCASTING, "broadcast to"), Batching.ONE_AXIS: "have, but for one axis of size 1,"}
 FLATTEN = "flatten (batch, sequence, vocabulary) logits to (rows, vocabulary), and their labels with them"
 _PLACES: dict[object, str] = {class_axis: " at axis 1", along_dim: " at dim"}
-_BATCHES = {Batching.BROADCAST: "broadcasts to the batch", Batching.ONE_AXIS: "the batch; one axis may be 1"}
+_BATCHES = {
+    Batching.BROADCAST: "broadcasts to the batch",
+    Batching.USUALLY_FULL: "the batch; in your own inputs it may broadcast",
+    Batching.ONE_AXIS: "the batch; one axis may be 1, or the last left out",
+}
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,8 @@ def allows(option: Option, value: Scalar) -> bool:
         return bool(option.domain.contains(np.asarray(float(value))))
     if _any_float(option):
         return isinstance(value, int | float)
+    if isinstance(option.default, tuple):
+        return isinstance(value, tuple) and [type(axis) for axis in value] == [int] * len(option.default)
     if _any_integer(option):
         return isinstance(value, int) and not isinstance(value, bool)
     return value in option.values
@@ -48,6 +55,8 @@ def describe(option: Option) -> str:
         return "a real number" if str(option.domain) == "real" else f"in {option.domain}"
     if _any_float(option):
         return "a real number"
+    if isinstance(option.default, tuple):
+        return f"{len(option.default)} integers"
     return "an integer" if _any_integer(option) else " or ".join(map(repr, option.values))
 
 
@@ -69,11 +78,13 @@ def shape_violations(overload: Overload, tensors: Mapping[str, Any], options: Op
             yield Violation(f"{name}.dtype", f"{name} must hold {'floats' if tensor.real else 'integers'}")
         rank, axes = len(shape) - len(tensor.core), tensor.core_axes(len(shape), options)
         fits = rank >= 0 and all(-len(shape) <= axis < len(shape) for axis in axes)
+        fits = fits and len({axis % len(shape) for axis in axes}) == len(axes)
         if not fits or (batch is None and not _rank_allowed(overload, rank)):
             kind = "rank" if batch is None else "shape"
             message = f"{name} must be {layout(overload, tensor)}, not of shape {shape}"
             if rank >= 0 and not fits and tensor.axes is along_dim:
-                message = f"{name} of shape {shape} has no dim {axes[0]}; use {-len(shape)} to {len(shape) - 1}"
+                dim, ends = options["dim"], f"{-len(shape)} to {len(shape) - 1}"
+                message = f"{name} of shape {shape} has no dim {dim}; use {ends}{', each once' if axes[1:] else ''}"
             yield Violation(f"{name}.{kind}", message)
             if batch is None:
                 return
@@ -86,7 +97,7 @@ def shape_violations(overload: Overload, tensors: Mapping[str, Any], options: Op
                 return
         wanted = tuple(sizes.setdefault(letter, size) for letter, size in zip(tensor.core, core, strict=True))
         whole = () if overload.shared(tensor, options) else batch
-        if core != wanted or not (own == whole or _broadcasts(tensor.batching, own, whole)):
+        if core != wanted or not (own == whole or _broadcasts(tensor.batching, tensor.aligned(own, whole), whole)):
             verb = _VERBS.get(tensor.batching, "have")
             misplaced = overload.main.axes is class_axis and len(batch) > 1
             hint = f", as the classes are on axis 1 of {overload.main.name}; {FLATTEN}" if misplaced else ""
@@ -107,8 +118,8 @@ def _odd_width(overload: Overload, core: Shape) -> bool:
 def _broadcasts(batching: Batching, shape: Shape, to: Shape) -> bool:
     odd = [a for a, b in zip(shape[::-1], to[::-1], strict=False) if a != b]
     if batching is Batching.ONE_AXIS:
-        return len(shape) == len(to) and odd == [1]
-    return batching is Batching.BROADCAST and len(shape) <= len(to) and set(odd) <= {1}
+        return len(shape) == len(to) and odd in ([], [1])
+    return batching in _BROADCASTING and len(shape) <= len(to) and set(odd) <= {1}
 
 
 def layout(overload: Overload, tensor: Tensor) -> str:

@@ -95,8 +95,6 @@ class Offer:
     #: The values that options must be taken to have for it to mean the same as the op.
     pins: Options = field(default_factory=dict)
     limits: Limits = field(default_factory=Limits)
-    #: The flags that its author seems to have forgotten, for a finding to name.
-    missing_flags: tuple[str, ...] = ()
 
 
 class Adapter(ABC):

@@ -17,7 +17,8 @@ import numpy as np
 from oracle.display import Displayed
 from oracle.spec.domains import REAL, WEIGHT, Domain, Interval
 
-Scalar: TypeAlias = bool | int | float | str | None
+#: An option's value. A tuple names several axes.
+Scalar: TypeAlias = bool | int | float | str | tuple[int, ...] | None
 Options: TypeAlias = Mapping[str, Scalar]
 Shape: TypeAlias = tuple[int, ...]
 T = TypeVar("T")
@@ -29,7 +30,8 @@ _SIZES = (2.0**-40, 2.0**-26, 2.0**-20, 2.0**-13, 2.0**-7, 0.125, 0.5, 1.0, 1.5,
 class Batching(Enum):
     FULL = auto()  # has the whole batch shape
     BROADCAST = auto()  # broadcasts to it
-    ONE_AXIS = auto()  # has its rank, and broadcasts along one axis at most
+    ONE_AXIS = auto()  # has its rank, and broadcasts along one axis at most; or lacks the last axis
+    USUALLY_FULL = auto()  # may broadcast in a user's own batch, but no kernel owes that, so no generated case does
     SHARED = auto()  # has no batch axes
     OUTPUT = auto()  # like the forward op's output: shared under a reduction, else full
 
@@ -67,6 +69,10 @@ class Tensor:
     #: A by-product of the forward pass, which a backward op is handed: a function of the options and other tensors.
     derived: Callable[..., Any] | None = None
     role: Role = Role.TRAINED
+    #: What libraries call it, beside its own name.
+    synonyms: tuple[str, ...] = ()
+    #: Turns drawn numbers into valid ones where an interval cannot say what is valid, as with the corners of a box.
+    arranged: Callable[[Any], Any] | None = None
 
     @property
     def real(self) -> bool:
@@ -82,6 +88,10 @@ class Tensor:
     def factor(self) -> bool:
         """Whether it only scales the result, as a weight or a cotangent does."""
         return isinstance(self.domain, Interval) and self.domain.factor
+
+    def aligned(self, shape: Shape, batch: Shape) -> Shape:
+        """Its `shape` with the last axis put back if it may lack that one, so that it broadcasts to `batch`."""
+        return (*shape, 1) if self.batching is Batching.ONE_AXIS and len(shape) == len(batch) - 1 else shape
 
     def core_axes(self, ndim: int, options: Options) -> Shape:
         """Where its core axes sit when it has `ndim` axes, under the `options`."""
@@ -111,6 +121,10 @@ class Option:
     explored: bool = True
     #: Labels of this value are ignored, as with `ignore_index`.
     ignores: bool = False
+    #: It says which library's definition is meant. No function is passed it, and only a user's pin changes it.
+    stated: bool = False
+    #: What libraries call it, beside its own name.
+    synonyms: tuple[str, ...] = ()
 
     @property
     def values(self) -> tuple[Scalar, ...]:
@@ -157,9 +171,16 @@ def selector(name: str, value: Scalar, *, default: bool = False) -> Option:
     return Option(name, value, (), required=not default, selects=True)
 
 
-def along_dim(dim: int) -> Shape:
+def along_dim(dim: int | Shape) -> Shape:
     """The core axes of an op that works along its option `dim`."""
-    return (dim,)
+    return dim if isinstance(dim, tuple) else (dim,)
+
+
+def option_value(value: Any) -> Any:
+    """An option's `value` as a user wrote it, with a list of axes as a tuple, and a list of one as that axis."""
+    if not isinstance(value, list | tuple):
+        return value
+    return value[0] if len(value) == 1 else tuple(value)
 
 
 def no_landmarks() -> Sequence[float]:
@@ -273,8 +294,9 @@ class Overload:
 
     @cached_property
     def optional(self) -> tuple[str, ...]:
-        """Everything that a call may leave out: options and optional tensors."""
-        return tuple(each.name for each in self.parameters if each.name not in self.required)
+        """Everything that a call may pass or leave out: options and optional tensors."""
+        stated = {name for name, option in self.options.items() if option.stated}
+        return tuple(each.name for each in self.parameters if each.name not in (*self.required, *stated))
 
     @cached_property
     def selectors(self) -> tuple[str, ...]:
@@ -385,7 +407,7 @@ class Op(Displayed):
     @property
     def optional(self) -> tuple[str, ...]:
         """The names of the options and optional tensors of every overload."""
-        return tuple(dict.fromkeys(name for overload in self.overloads for name in overload.optional))
+        return tuple(dict.fromkeys(name for each in self.overloads for name in (*each.optional, *each.options)))
 
 
 @cache

@@ -34,6 +34,7 @@ def _trailing(tensor: Tensor) -> Shape:
 
 def flatten(tensor: Tensor, array: Any, batch: Shape, options: Options, xp: Any = np) -> Any:
     """From the caller's layout to (units, *core)."""
+    array = array.reshape(tensor.aligned(array.shape, batch))
     moved = xp.moveaxis(array, tensor.core_axes(array.ndim, options), _trailing(tensor)) if tensor.axes else array
     core = moved.shape[moved.ndim - len(tensor.core) :]
     return xp.broadcast_to(moved, batch + core).reshape((math.prod(batch), *core))

@@ -117,18 +117,6 @@ def test_an_option_that_chooses_an_overload_may_be_declined_but_not_mistyped():
     assert (offered(declines, "gelu"), offered(slips, "gelu")) == ([True, False], [True, True])
 
 
-@pytest.mark.parametrize(
-    ("op", "function", "flags"),
-    [
-        ("mse_loss", lambda x, y: ((x - y) ** 2).sum(), ("--set reduction=sum",)),
-        ("mse_loss", lambda x, y: ((x - y) ** 2).mean(), ()),
-        ("kl_div", lambda x, y: F.kl_div(x, y, reduction="batchmean"), ("--set reduction=batchmean",)),
-    ],
-)
-def test_an_undeclared_reduction_is_recognised(op, function, flags):
-    assert Implementation(function).adapter(find(op), find(op).overloads[0], None).offer.missing_flags == flags
-
-
 def test_a_function_of_batch_sequence_vocabulary_logits_is_told_how_to_be_checked():
     def causal(logits, labels):
         _, _, vocabulary = logits.shape

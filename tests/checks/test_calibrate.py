@@ -26,7 +26,8 @@ def test_every_spec_calibrates_against_torch(op):
     assert set(fit.counts(valid=True)) == {Response.RAN}
     trusting = OPS[op].overloads[0].trusting
     assert bool(fit.counts(valid=False).total()) != trusting
-    assert [what for what in fit.uncovered if "float16" not in what] == ["invalid calls"] * trusting
+    lacking = {"entropy": ["temperature"], "token_log_probs": ["temperature"], "rms_norm": ["offset"]}.get(op, [])
+    assert [what for what in fit.uncovered if "float16" not in what] == lacking + ["invalid calls"] * trusting
 
 
 def with_tensor(name, **changes):

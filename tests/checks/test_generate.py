@@ -38,7 +38,9 @@ def test_valid_samples_are_valid_distinct_seldom_empty_and_cover_every_pair(op):
         empties = np.cumsum([sample.empty for sample in own])
         assert (empties < 0.1 * np.arange(1, len(own) + 1)).all()
         assert bool(empties[-1]) == (overload.empty and overload.ranks.stop > 1)
-        levels = {name: list(map(repr, spellings(option))) for name, option in overload.options.items()}
+        levels = {
+            name: list(map(repr, spellings(option))) for name, option in overload.options.items() if not option.stated
+        }
         levels |= {name: [True, False] for name, tensor in overload.tensors.items() if tensor.optional}
         levels["dtype"] = ["float16", "bfloat16", "float32", "float64"]
         rows = [settings(sample) for sample in own]

@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import warnings
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -12,20 +11,19 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from oracle.adapters.registry import find_backend
+from oracle.adapters.torch.bindings import BINDINGS
 from oracle.cases.options import combinations
 from oracle.cases.plan import Plan
 from oracle.cases.scope import Scope
 from oracle.errors import OracleError
-from oracle.expect.expectations import Expectations, arrange
-from oracle.judge.calls import call
 from oracle.ops import OPS
+from oracle.run.job import scope_of
 from oracle.spec.arguments import case_from
 from oracle.spec.dtypes import DType
-from oracle.spec.observation import Reading
-from oracle.spec.quantity import VALUE, Mode, Quantity
+from tests.ops.agreement import assert_agrees
 
 TORCH, JAX = find_backend("torch"), find_backend("jax")
-FORWARD = [op for op in OPS.values() if TORCH.offers(op) and not op.overloads[0].backward]
+FORWARD = [op for op in OPS.values() if TORCH.offers(op) and not op.overloads[0].backward and op.name not in BINDINGS]
 OTHERS = [op for op in OPS.values() if op not in FORWARD and (TORCH.offers(op) or JAX.offers(op))]
 MOST_ELEMENTS, MOST_SAMPLES = 700, 24
 NOT_MATHEMATICS = ("inplace", "dtype", "options", "distance_function")
@@ -67,25 +65,6 @@ def moduleinfo_samples(op):
                 yield {**dict(zip(op.overloads[0].required, sample.forward_input.args, strict=False)), **options}
 
 
-def assert_agrees(backend, op, case):
-    case, quantities = replace(case, modes=(Mode.VALUE, Mode.GRAD)), [VALUE]
-    if case.overload.order:
-        quantities.append(Quantity(Mode.GRAD, case.overload.main.name))
-    results = call(backend.adapter(op, case.overload, "cpu"), case, quantities).results
-    assert isinstance(results[VALUE], Reading), results[VALUE]
-    expectations = Expectations(case)
-    for quantity in (each for each in quantities if isinstance(results[each], Reading)):
-        expected, observed = expectations[quantity], arrange(case, quantity, results[quantity].values)
-        settled = expected.open_radius == 0
-        if op.name == "ctc_loss" and quantity != VALUE:
-            # torch's gradient is that by the logits of a log_softmax before the loss.
-            observed = observed + np.exp(case.units.arrays["log_probs"]) * expected.exact.sum(axis=-1, keepdims=True)
-        # Loose enough for the float32 constants inside a few of torch's float64 kernels.
-        np.testing.assert_allclose(
-            observed[settled], expected.exact[settled], rtol=1e-7, atol=1e-8, err_msg=str(quantity)
-        )
-
-
 def short_sequences(sample):
     """The first frames and labels of the first sequences, with concatenated targets set out as padded rows."""
     log_probs, targets = sample["log_probs"], sample["targets"]
@@ -107,23 +86,21 @@ def into_domain(tensor, values):
 
 
 def adapted(op, sample):
-    """The same call as far as the spec can say it: one axis, no broadcasting of data, and documented domains."""
+    """The same call as far as the spec can say it: no broadcasting of data, and documented domains."""
     sample = {name: x for name, x in sample.items() if x is not None and name not in NOT_MATHEMATICS}
     overload = op.overloads[bool(sample.get("log_target"))]
-    if isinstance(sample.get("dim"), tuple):
-        sample["dim"] = (*sample["dim"], 0)[0]
+    if sample.get("dim") == ():
+        sample["dim"] = 0
     if op.name == "ctc_loss":
         return short_sequences(sample)
     if op.name == "linear_cross_entropy" and (outputs := sample["linear_weight"].ndim - 2):
         # The first of several outputs.
         sample["linear_weight"] = sample["linear_weight"][(slice(None), *(0,) * outputs)]
         sample |= {name: sample[name][(..., *(0,) * outputs)] for name in {"target", "linear_bias"} & set(sample)}
-    if op.name == "gaussian_nll_loss" and np.shape(sample["var"]) == sample["input"].shape[:-1]:
-        sample["var"] = torch.as_tensor(sample["var"])[..., None]
     alike = [
         name
         for name in overload.required
-        if overload.tensors[name].core == overload.main.core and overload.tensors[name].real
+        if overload.tensors[name].core == overload.main.core and overload.tensors[name].real and name != "var"
     ]
     sample |= dict(zip(alike, torch.broadcast_tensors(*(torch.as_tensor(sample[x]) for x in alike)), strict=True))
     if overload.main.core and not sample[overload.main.name].ndim:
@@ -138,7 +115,7 @@ def adapted(op, sample):
 def test_definition_matches_torch_on_torchs_samples(op):
     samples, cases = [*opinfo_samples(op), *moduleinfo_samples(op)], []
     for sample in samples:
-        # What is left outside the spec: an empty row, a negative threshold, one weight for all classes.
+        # What is left outside the spec: an empty row, one weight for all classes.
         with contextlib.suppress(OracleError):
             cases.append(case_from(op, adapted(op, sample), DType.FLOAT64))
     cases = [case for case in cases if sum(array.size for array in case.tensors.values()) <= MOST_ELEMENTS]
@@ -151,8 +128,17 @@ def test_definition_matches_torch_on_torchs_samples(op):
 def test_definition_matches_aten_or_optax_where_torch_has_no_samples(op):
     backend = TORCH if TORCH.offers(op) else JAX
     for overload in op.overloads:
-        free = tuple(name for name in overload.optional if name not in overload.selectors)
-        plan = Plan(Scope(overload, DType.FLOAT64, free=free))
+        plan = Plan(scope_of(overload, backend.adapter(op, overload, "cpu"), DType.FLOAT64, {}))
         cases = [plan.plain(), *combinations(plan)]
         for case in cases[:: 1 + len(cases) // 3]:
             assert_agrees(backend, op, case)
+
+
+@pytest.mark.parametrize("op", [op for op in FORWARD if op.overloads[0].options], ids=lambda op: op.name)
+def test_torch_takes_every_value_of_an_option_that_is_tried(op):
+    overload = op.overloads[0]
+    plan = Plan(Scope(overload, DType.FLOAT64, free=tuple(set(overload.optional) - set(overload.selectors))))
+    for name, option in overload.options.items():
+        for sampler in (plan.sampler("further", {name: value}) for value in option.further[:1] + option.further[-1:]):
+            if plan.valid(sampler):
+                assert_agrees(TORCH, op, plan.shaped(sampler, overload.batch(2)))

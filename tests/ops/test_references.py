@@ -1,5 +1,7 @@
 """What every op must satisfy: its JAX reference agrees with its definition."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -34,6 +36,16 @@ def plan_of(overload, seed=0):
 def everything_on(overload):
     tries = {name: overload.options[name].tries if name in overload.options else (True,) for name in overload.optional}
     return {name: values[0] for name, values in tries.items() if values and name != "reduction"}
+
+
+STATED = [
+    pytest.param(overload, {name: value}, id=f"{op.name} {name}={value}")
+    for op in OPS.values()
+    for overload in op.overloads
+    for name, option in overload.options.items()
+    for value in option.tries
+    if option.stated
+]
 
 
 @np.errstate(all="ignore")
@@ -83,6 +95,15 @@ def test_public_reference_takes_the_ops_arguments_and_reduces(op, overload):
     with jax.enable_x64(True):
         result = jax.jit(lambda tensors: getattr(oracle.reference, op.name)(**tensors, **case.options))(case.tensors)
     np.testing.assert_allclose(result, exact_result(case, VALUE), rtol=1e-11, atol=1e-14)
+
+
+@pytest.mark.parametrize(("overload", "pins"), STATED)
+def test_reference_follows_each_librarys_definition(overload, pins):
+    plan = Plan(replace(plan_of(overload).scope, pins=pins))
+    case = plan.shaped(plan.sampler("stated", everything_on(overload)), overload.batch(4))
+    with jax.enable_x64(True):
+        result = jax.jit(lambda x: overload.apply(overload.stable, {**case.options, **x}))(case.units.tensors)
+    np.testing.assert_allclose(np.ravel(result), np.ravel(exact_result(case, VALUE)), rtol=1e-11, atol=1e-14)
 
 
 def test_reference_is_differentiable_at_logit_zero():

@@ -79,7 +79,7 @@ def _bad_options(option: Option) -> dict[str, Scalar]:
     if isinstance(option.default, str):
         return {"unlisted": "unlisted"}
     if type(option.default) is int:
-        return {"unlisted": max(map(int, filter(None, option.values)), default=0) + 1} if option.closed else {"": 0.5}
+        return {"unlisted": max(x for x in option.values if isinstance(x, int)) + 1} if option.closed else {"": 0.5}
     # Python takes anything as a truth value.
     return {}
 

@@ -86,7 +86,8 @@ class Maker:
             labels = np.asarray(self._pool.rng.random(shape) * recipe.sizes[domain.of], np.int64)
             return self._some_ignored(tensor, labels, recipe)
         if isinstance(domain, Interval) and not domain.simplex:
-            return self._some_ignored(tensor, self._pool.reals(domain, recipe.dtype, shape), recipe)
+            reals = self._pool.reals(domain, recipe.dtype, shape)
+            return self._some_ignored(tensor, tensor.arranged(reals) if tensor.arranged else reals, recipe)
         rows = (math.prod(batch), *(recipe.sizes[letter] for letter in tensor.core))
         if isinstance(domain, Integers):
             given = {**recipe.options, **recipe.sizes, **self._units(recipe, earlier), "rng": self._pool.rng}

@@ -15,7 +15,7 @@ from oracle.spec.arguments import bind
 from oracle.spec.case import Case, Regime
 from oracle.spec.constraints import FLATTEN
 from oracle.spec.dtypes import STANDARD, Array, DType
-from oracle.spec.op import Op, Options, Overload, Scalar, Shape, Tensor, class_axis, parameter_names
+from oracle.spec.op import Op, Options, Overload, Scalar, Shape, Tensor, class_axis, option_value, parameter_names
 from oracle.spec.units import COTANGENT, Units, divisor, flatten, split_shape, unflatten
 
 #: Elements of the main tensor in one chunk. The judge's float64 copies of so many stay in the CPU's cache.
@@ -132,7 +132,8 @@ class Batch:
         core = [axis % array.ndim for axis in tensor.core_axes(array.ndim, self.options)]
         index = [slice(None)] * array.ndim
         # From the right, as in broadcasting.
-        for axis, cut in zip([x for x in range(array.ndim) if x not in core][::-1], chunk.cuts[::-1], strict=False):
+        cuts = chunk.cuts if tensor.aligned(array.shape, self.shape) == array.shape else chunk.cuts[:-1]
+        for axis, cut in zip([x for x in range(array.ndim) if x not in core][::-1], cuts[::-1], strict=False):
             index[axis] = cut if array.shape[axis] > 1 else slice(None)
         return np.asarray(array[tuple(index)])
 
@@ -197,6 +198,8 @@ def _value(key: str, value: Any, is_tensor: bool) -> Any:
     except (TypeError, ValueError, RuntimeError) as error:
         raise OracleError(f"{key} is not a dense tensor ({summary(error)}); save it as one") from None
     if not is_tensor:
+        if array.ndim == 1 and array.dtype.kind in "iu":
+            return option_value(array.tolist())
         if array.size != 1:
             raise OracleError(f"{key} is an option, and has the shape {array.shape}; save one value")
         return array.item()
