@@ -272,7 +272,9 @@ class Request:
             return Limits.parse(self.limits) if self.limits else None
         return self.limits
 
-    def _jobs(self, ops: Sequence[Op | str], backends: Sequence[Backend | str], pins: dict[str, Scalar]) -> list[Job]:
+    def _jobs(
+        self, ops: Sequence[Op | Definition | str], backends: Sequence[Backend | str], pins: dict[str, Scalar]
+    ) -> list[Job]:
         named = {resolve_op(op): op for op in ops}
         if not named:
             raise OracleError("no op to compare; name one, as in `compare bce_with_logits`, or pass --all")

@@ -57,8 +57,9 @@ class Check:
             return f"{self.name} {backend}" if given.get("backend") or "impl_dir" in given else self.name
         settings = {key: given[key] for key in ("device", "like") if key in given} | dict(given.get("set", {}))
         words = [f"{key}={str(value).lower()}" for key, value in sorted(settings.items())]
-        own = backend.startswith("impl") and (given.get("impl") or f"{given.get('impl_dir')}:{backend}")
-        return " ".join([own or backend, *(word for word in words if word != "device=cpu")])
+        if backend.startswith("impl"):
+            backend = f"{given['impl_dir']}:{backend}" if "impl_dir" in given else given.get("impl", backend)
+        return " ".join([backend, *(word for word in words if word != "device=cpu")])
 
 
 @dataclass(frozen=True)

@@ -62,9 +62,10 @@ def _refusals(run: Run, record: Record, result: Result) -> Iterator[Change]:
 def _weaker_settings(run: Run, record: Record) -> Iterator[str]:
     """A check that has a `name` keeps its record whatever its settings, so they are compared here."""
     now, before = run.settings, record.settings
-    for name, value in now.get("set", {}).items():
-        if not isinstance(pins := before.get("set"), dict) or name not in pins or pins[name] != value:
-            yield f"only cases with {name}={value} are checked now"
+    for key in ("set", "domains"):
+        for name, value in now.get(key, {}).items():
+            if not isinstance(held := before.get(key), dict) or name not in held or held[name] != value:
+                yield f"only cases with {name}={value} are checked now"
     for name in ("strict", "huge"):
         if before.get(name) and not now.get(name):
             yield f"the check no longer has {name} = true"

@@ -59,6 +59,7 @@ def run_check(planned: CheckJob) -> Run:
     replays = replay(job, [*planned.witnesses, *witnesses_in(done.results)])
     settings = {"set": strict(dict(job.pins)), "seed": job.seed, "strict": job.strict, "huge": job.huge}
     settings |= {"budget": job.budget, "like": job.like, "device": None if job.device == "cpu" else job.device}
+    settings |= {name: strict(planned.check.arguments.get(name)) for name in ("example", "domains")}
     return Run(
         planned.key,
         tuple(replace(each, backend=subject) for each in done.results),

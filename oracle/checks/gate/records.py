@@ -101,7 +101,8 @@ class Record(_Stored, frozen=True):
     def has_cases_of(self, run: Run) -> bool:
         """Whether the `run` drew the same cases. A budget scales them down by the clock, and so never twice alike."""
         is_scaled = FULL_SIZES in self.unchecked or FULL_SIZES in gaps(run.results)
-        return not is_scaled and run.settings.get("seed") == self.settings.get("seed")
+        drawn_from = ("seed", "example", "domains")
+        return not is_scaled and all(run.settings.get(name) == self.settings.get(name) for name in drawn_from)
 
     def entries(self, quantity: str) -> list[Entry]:
         """The accepted findings of the `quantity`."""

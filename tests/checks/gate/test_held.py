@@ -168,3 +168,13 @@ def test_a_new_fault_at_extreme_inputs_fails_only_with_strict_and_the_summary_ag
     outcome = oracle.gate()
     assert [change.kind for change in outcome.changes] == [kind] and outcome.passed == (strict == "false")
     assert "Nothing is new" not in str(outcome)
+
+
+def test_a_function_that_is_held_to_itself_may_not_lose_part_of_its_domain(repository):
+    (repository.root / "k.py").write_text("import torch\n\ndef square(x):\n    return x * x\n")
+    check = '[[tool.oracle.check]]\nop = "k.py:square"\ndtype = "float32"\nvalues_only = true\n'
+    repository.config.write_text(check)
+    oracle.gate(update=True)
+    assert oracle.gate().passed
+    repository.config.write_text(check + "domains = { x = [0, 1] }\n")
+    assert kinds(oracle.gate()) == {"lost coverage"}
