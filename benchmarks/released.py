@@ -64,7 +64,7 @@ def check(subject, dtype: str) -> int:
     import torch
 
     import oracle
-    from oracle.report.results import witness
+    from oracle.render.facts import facts_of
 
     function = imported(subject)
     torch.manual_seed(0)
@@ -76,9 +76,8 @@ def check(subject, dtype: str) -> int:
         return 2
     outcome = ("passed", "failed", f"not checked: {report.problem}")[report.exit_code]
     print(f"{subject.reference}: {outcome} ({time.process_time() - started:.1f} s of CPU)", flush=True)
-    for cause in (each for each in report.causes if each.finding.fails):
-        finding = cause.finding
-        lines = (f"{finding.verdict}: {finding.cause}", witness(cause.result, finding), finding.source, finding.remedy)
+    for facts in (each for each in facts_of(report) if each.fails):
+        lines = (f"{facts.finding.verdict}: {facts.cause}", facts.witness, facts.finding.source, facts.remedy)
         print("  " + "\n    ".join(filter(None, lines)), flush=True)
     return report.exit_code
 

@@ -65,7 +65,7 @@ def _compare(ops: list[str] | None, json: str | None, html: str | None, verbose:
     for why, folders in skipped.items():
         names = ", ".join(folders if verbose or len(folders) < 9 else [*folders[:8], f"{len(folders) - 8} more"])
         print(printable(f"Not checked ({why}): {names}"), file=sys.stderr if json == "-" else sys.stdout)
-    outputs.write(html, report.to_html)
+    outputs.write_page(html, report)
     if json or any(result.points for result in report.results):
         outputs.emit(lambda: render(report, verbose=verbose), json, report.to_json)
     if report.exit_code == 2:

@@ -44,7 +44,7 @@ def gate(
         raise OracleError(f"cannot write {accepted}: {cause}; choose another path with --baseline")
     with outputs.stdout_kept_clear():
         outcome = api.gate(loaded, update=update, baseline=baseline, **settings)
-    outputs.write(html, outcome.to_html)
+    outputs.write_page(html, outcome)
     return _deliver(outcome, json, junit, markdown, verbose)
 
 

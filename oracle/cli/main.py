@@ -3,6 +3,7 @@
 import importlib
 import os
 import pkgutil
+import shlex
 import signal
 import sys
 import traceback
@@ -12,7 +13,7 @@ import typer
 
 from oracle import cli
 from oracle.cli.command import Command
-from oracle.cli.outputs import print_error
+from oracle.cli.outputs import COMMAND_LINE, print_error
 from oracle.errors import OracleError
 from oracle.run.garbage import rare_collections
 
@@ -40,6 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         words = list(sys.argv[1:] if arguments is None else arguments)
         program = "loss-oracle" if os.path.basename(sys.argv[0]).startswith("loss-oracle") else "python -m oracle"
+        COMMAND_LINE.set(f"{program} {shlex.join(words)}")
         with rare_collections():
             return int(app(words or ["--help"], program, standalone_mode=False) or 0)
     except OracleError as error:

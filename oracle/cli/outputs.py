@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, redirect_stdout, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,8 @@ PLACEHOLDERS = {
     "markdown": f"## oracle: not checked\n\nNo result: {_UNFINISHED}.\n",
     "html": f"<!doctype html>\n<title>loss-oracle</title>\n<p><b>NOT CHECKED</b>: {_UNFINISHED}.</p>\n",
 }
+#: The command that is running, as it was typed.
+COMMAND_LINE: ContextVar[str] = ContextVar("command line", default="")
 
 
 def claim_reports(paths: Mapping[str, str], inputs: Iterable[str | Path]) -> None:
@@ -100,6 +103,14 @@ def write(path: str | None, document: Callable[[], str]) -> None:
     """Make the `document` and write it, if a `path` was given."""
     if path:
         write_atomically(path, document())
+
+
+def write_page(path: str | None, record: Any) -> None:
+    """Write the HTML page of the `record`, with the command that made it, if a `path` was given."""
+    if path:
+        from oracle.render.html import page
+
+        write_atomically(path, page(record, COMMAND_LINE.get()))
 
 
 def emit(view: Callable[[], Any], json: str | None, document: Callable[[], str]) -> None:

@@ -39,7 +39,7 @@ def sweep(
         outputs.check_writable(resume)
     with outputs.stdout_kept_clear():
         swept = api.sweep(op, dtype=dtype, range=ranges, pairs=pairs, resume=resume or not no_resume, **settings)
-    outputs.write(html, swept.to_html)
+    outputs.write_page(html, swept)
     if json or swept.exit_code != 2 or any(result.points for result in swept.results):
         outputs.emit(lambda: render(swept, verbose=verbose), json, swept.to_json)
     if swept.exit_code == 2:

@@ -15,7 +15,9 @@ from oracle.checks.plot_cases import Absent, Errors, Grid, Heatmap, Landmark, Pl
 from oracle.checks.traces import UNCHECKED, Series
 from oracle.errors import OracleError
 from oracle.report.report import Report
+from oracle.report.wording import subject_of
 from oracle.run.dispatch import run_jobs
+from oracle.run.job import template_of
 from oracle.run.request import Impl, Job, Request, listed
 from oracle.run.workers import Isolation
 from oracle.spec.dtypes import DType
@@ -83,7 +85,8 @@ def _surveyed(
 ) -> tuple[str, list[str], list[Any]]:
     """The title, the notes, and what each backend gave."""
     tasks = [(kind, job) for job in _jobs(op, impl, settings)]
-    answers = run_jobs(trace_plot, tasks, isolation, title="plotting")
+    traced = run_jobs(trace_plot, tasks, isolation, title="plotting")
+    answers = [_named(each, subject_of(template_of(job))) for each, (_, job) in zip(traced, tasks, strict=True)]
     found = [each for each in answers if not isinstance(each, Absent)]
     series = [each.series if isinstance(each, Grid) else each for each in found]
     notes = [f"{each.backend}: not checked ({each.why})" for each in answers if isinstance(each, Absent)]
@@ -93,10 +96,19 @@ def _surveyed(
         why = "; ".join(notes[:2]) or "no call fits the declared limits"
         raise OracleError(f"nothing of {job.op_name} to plot ({why}); choose another backend, dtype or option")
     dtype = "" if "dtype" in series[0].labels else f" in {job.dtype}"
-    return f"{job.op_name}{dtype}" + f" at {series[0].held}" * bool(series[0].held), [*_others(series), *notes], found
+    held = f" at {series[0].held}" if series[0].held else ""
+    return f"{job.op_name}{dtype}{held}", [*_others(series), *notes], found
+
+
+def _named(answer: Any, name: str) -> Any:
+    """What a backend gave, under the `name` that the user knows it by."""
+    if isinstance(answer, Grid):
+        return replace(answer, series=_named(answer.series, name))
+    return replace(answer, backend=name)
 
 
 def _others(series: Sequence[Series]) -> Iterator[str]:
+    """A note for each backend whose other arguments differ from the first one's."""
     return (f"{each.backend}: at {each.held or 'the defaults'}" for each in series if each.held != series[0].held)
 
 

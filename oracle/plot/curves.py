@@ -24,11 +24,12 @@ _CAPTIONED = 2
 
 
 def _tick(value: float, _: object = None) -> str:
-    """Written out, 1e-4 would run into its neighbours."""
+    """A tick's label. 0.0001 is written as 1e-4, since it would run into its neighbours."""
     return f"{value * 1e4:.0f}e-4" if np.isclose(abs(value), 1e-4, atol=0) else brief(float(value))
 
 
 def draw_errors(title: str, notes: Sequence[str], series: Sequence[Series], smallest: float) -> Picture:
+    """A figure of each of the `series`' errors, with a `title` and `notes`. The axis is linear below `smallest`."""
     quantities = list(series[0].traces)
     figure = picture(9, 0.9 + 1.9 * len(quantities), title, notes)
     panels = figure.subplots(len(quantities), sharex=True, squeeze=False)[:, 0]
@@ -113,6 +114,7 @@ def _say_unchecked(axes: Axes, lines: Sequence[tuple[Array, Trace]]) -> None:
 
 
 def draw_landmark(title: str, notes: Sequence[str], series: Sequence[Series]) -> Picture:
+    """A figure of each of the `series`' results beside the exact ones, with a `title` and `notes`."""
     quantities = list(series[0].traces)
     figure = picture(max(6, 3.5 * len(quantities)), 3.6, title, notes)
     panels = figure.subplots(1, len(quantities), sharex=True, squeeze=False)[0]

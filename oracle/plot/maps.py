@@ -23,6 +23,7 @@ _MOST_ROWS = 32
 
 
 def draw_heatmap(title: str, notes: Sequence[str], grids: Sequence[Grid]) -> Picture:
+    """A figure with a heat map for each of the `grids`, under a `title` and `notes`."""
     heights = [1.1 + 0.125 * max(len(grid.rows), 6) for grid in grids]
     figure = picture(10, 0.5 + sum(heights), title, notes)
     panels = figure.subplots(len(grids), squeeze=False, height_ratios=heights)[:, 0]
@@ -33,7 +34,7 @@ def draw_heatmap(title: str, notes: Sequence[str], grids: Sequence[Grid]) -> Pic
     for axes, grid in zip(panels, grids, strict=True):
         (trace,) = grid.series.traces.values()
         ranks = trace.ranks.reshape(len(grid.rows), -1)
-        errors = np.where(np.isnan(trace.ulps), top * (trace.ranks == Verdict.WRONG.rank), trace.ulps)
+        errors = np.where(np.isnan(trace.ulps), np.where(trace.ranks == Verdict.WRONG.rank, top, 0), trace.ulps)
         cells = np.ma.masked_where(ranks == UNCHECKED, np.minimum(errors, top).reshape(ranks.shape))
         image = axes.imshow(cells, colours, norm, aspect="auto", origin="lower", interpolation="nearest")
         for verdict in MARKED:
@@ -44,7 +45,7 @@ def draw_heatmap(title: str, notes: Sequence[str], grids: Sequence[Grid]) -> Pic
     ticks = [0, *(10**power for power in range(int(math.log10(top)), -1, -2))]
     bar.set_ticks(ticks, labels=[brief(float(tick)) for tick in ticks])
     bar.minorticks_off()
-    gaps = [Patch(facecolor="#cccccc", label="not checked")] * (UNCHECKED in seen)
+    gaps = [Patch(facecolor="#cccccc", label="not checked")] if UNCHECKED in seen else []
     add_legend(figure, [*marker_keys(verdict for verdict in MARKED if verdict.rank in seen), *gaps])
     return figure
 
@@ -58,6 +59,7 @@ def _label(axes: Axes, grid: Grid) -> None:
 
 
 def draw_overview(title: str, overview: Overview) -> Picture:
+    """A figure of the `overview`'s verdicts, under a `title`."""
     ops, blocks = list(overview.rows), math.ceil(len(overview.rows) / _MOST_ROWS)
     length = math.ceil(len(ops) / blocks)
     width = blocks * (0.6 + 0.075 * max(map(len, ops)) + 0.55 * len(overview.columns))

@@ -16,11 +16,11 @@ from oracle.render.atlas_notes import NOTES, Note
 from oracle.render.facts import Facts
 from oracle.render.grids import lead_landmarks
 from oracle.render.markdown import code, escaped, fenced, table
-from oracle.render.wording import onset_of, onset_words, quantity_words, witness_words
 from oracle.report.causes import Cause
 from oracle.report.ranking import FindingGroup, Member, mode_of, ranked
 from oracle.report.report import Report
 from oracle.report.results import Finding, LandmarkResult, Result
+from oracle.report.wording import onset_of, onset_words, quantity_words, witness_words
 from oracle.spec.dtypes import DType
 from oracle.spec.literals import brief
 from oracle.spec.quantity import Mode

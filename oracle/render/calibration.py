@@ -6,7 +6,9 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from oracle.render.console import grid, plain
+from oracle.render.outcome import OUTCOMES
 from oracle.report.calibration import Calibration, Call, Fit, Response
+from oracle.report.wording import counted
 
 #: Of each op and backend, this many kinds of failure are shown.
 _FAILURES = 3
@@ -15,6 +17,7 @@ _DETAILED = 3
 
 
 def render(calibration: Calibration, *, verbose: bool = False) -> Group:
+    """The `calibration`'s table and failures. If `verbose`, with a line for every call."""
     fits = calibration.results
     detailed = verbose or len({fit.op for fit in fits}) <= _DETAILED
     silent = "accepted in silence" if detailed else "constraints\nnot enforced"
@@ -40,7 +43,7 @@ def _share(fit: Fit, right: Response, *, valid: bool) -> Text:
 
 def _line(call: Call) -> str:
     kind = "valid" if call.breaks is None else f"breaks {call.breaks}"
-    return f"{kind} ({call.signature}){f': {call.detail}' * bool(call.detail)}"
+    return ": ".join(filter(None, [f"{kind} ({call.signature})", call.detail]))
 
 
 def _every_call(fit: Fit) -> Iterator[Text]:
@@ -75,7 +78,6 @@ def _failures(fit: Fit) -> Iterator[Text]:
 
 
 def _closing(calibration: Calibration, verbose: bool) -> Text:
-    word = [("PASSED", "bold green"), ("FAILED", "bold red"), ("NOT CHECKED", "bold red")][calibration.exit_code]
-    count = len(calibration.failures)
-    notes = [f"{count} failing call{'s' * (count != 1)}."] * bool(count) + ["-v lists every call."] * (not verbose)
-    return Text.assemble(word, " ", " ".join(notes))
+    word = (OUTCOMES[calibration.exit_code], "bold green" if calibration.passed else "bold red")
+    count = f" {counted(len(calibration.failures), 'failing call')}." if calibration.failures else ""
+    return Text.assemble(word, count, "" if verbose else " -v lists every call.")

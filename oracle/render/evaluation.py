@@ -12,12 +12,13 @@ _MOST_ROWS = 12
 
 
 def render(evaluation: Evaluation) -> Group:
+    """The `evaluation` as a table, with a row for each element of each quantity."""
     backends = {name: results for name, results in evaluation.backends.items() if results}
     table = grid("", "exact", *backends)
     for quantity, exact in evaluation.reference.items():
         for index in list(np.ndindex(exact.shape))[:_MOST_ROWS]:
             cells = [_cell(results.get(quantity), exact, index, evaluation) for results in backends.values()]
-            table.add_row(plain(quantity + str(list(index)) * bool(index)), repr(float(exact[index])), *cells)
+            table.add_row(plain(f"{quantity}{list(index) if index else ''}"), repr(float(exact[index])), *cells)
         if exact.size > _MOST_ROWS:
             table.add_row(plain(f"… {exact.size - _MOST_ROWS} more in --json", "dim"))
     notes = [

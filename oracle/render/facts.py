@@ -1,12 +1,12 @@
 """What every view says of a finding. The terminal, the page, notebooks, pytest, JUnit and Markdown only lay it out."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from oracle.expect.tolerance import IMPRECISE_ROUNDINGS
 from oracle.expect.verdict import Verdict
-from oracle.render import wording
+from oracle.report import wording
 from oracle.report.causes import Cause
 from oracle.report.ranking import FindingGroup, Intent, intent_of, mode_of
 from oracle.report.report import Report
@@ -128,6 +128,11 @@ class Facts:
         """The flags that leave all of it out, if it fails and its author may mean it."""
         each = [_flags(result.quantity, finding) for result, finding in self.group.members]
         return merged_flags(flag for flags in each for flag in flags) if self.fails and all(each) else ()
+
+    def in_each_dtype(self) -> list["Facts"]:
+        """The same facts once for each dtype that has the cause, with that dtype's witness. Its own comes first."""
+        dtypes = dict.fromkeys([self.group.result.dtype, *self.group.dtypes])
+        return [replace(self, group=self.group.led_by(dtype)) for dtype in dtypes]
 
     def details(self) -> Iterator[tuple[str, str]]:
         """What follows the cause and the witness in a view that has room for everything, each with its label."""

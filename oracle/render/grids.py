@@ -6,10 +6,10 @@ from rich.text import Text
 
 from oracle.expect.verdict import Verdict, worst
 from oracle.render.console import STYLES, WIDTH, plain, wrapped
-from oracle.render.wording import MODE_WORDS, counted, quantity_words, subject_of
 from oracle.report.ranking import mode_of
 from oracle.report.report import Report
 from oracle.report.results import LandmarkResult, Result
+from oracle.report.wording import MODE_WORDS, counted, quantity_words, subject_of
 from oracle.spec.dtypes import DType
 from oracle.spec.literals import brief
 

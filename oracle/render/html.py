@@ -8,13 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from oracle.expect.tolerance import allowed_bias
 from oracle.expect.verdict import Verdict
+from oracle.render.facts import Standing
 from oracle.render.summary import Ending, summary_of
 from oracle.render.templates import asset, templates
+from oracle.render.views import VerdictTables
 from oracle.report.error_profile import EXPONENTS, LEVELS, CloseUp, ErrorProfile, ErrorProfiler, Places, bins_of
 from oracle.report.report import Report
 from oracle.report.results import Result
 from oracle.report.sweep import Profile, Sweep
+from oracle.report.wording import quantity_words, subject_of
 from oracle.spec.dtypes import DType
 from oracle.spec.literals import strict
 
@@ -24,23 +28,29 @@ _STEPS = 4
 _MOST_WITH_LANDMARKS = 12
 
 
-def page(ending: Ending) -> str:
-    """Of a report, a sweep or a gate's outcome."""
+def page(ending: Ending, command: str = "") -> str:
+    """The HTML page of a comparison, a sweep or a gate. `command` is the command line that made the `ending`."""
     summary = summary_of(ending)
     report, ops = summary.report, summary.report.by_op()
-    error_profiles = (
-        map(_swept, ending.profiles) if isinstance(ending, Sweep) else (x.error_profile for x in report.results)
-    )
-    error_profile_of = dict(zip(map(id, report.results), error_profiles, strict=True))
+    profiles = map(_swept, ending.profiles) if isinstance(ending, Sweep) else (x.error_profile for x in report.results)
+    profile_of = dict(zip(map(id, report.results), profiles, strict=True))
+    names = {result.backend: subject_of(result) for result in report.results}
     data = {
         "exponents": EXPONENTS,
         "levels": LEVELS,
         "steps": _STEPS,
+        "backends": list(names.items()),
         "ops": [
-            {"name": name, "runs": _verdicts(own), "curves": list(_curves(own.results, error_profile_of))}
+            {
+                "name": name,
+                "runs": _verdicts(own),
+                "curves": list(_curves(own.results, profile_of)),
+                "workloads": list(_workloads(own.results)),
+            }
             for name, own in ops.items()
         ],
     }
+    standings = {each.standing for each in summary.facts}
     script = asset("plots.js") + asset("page.js")
     return (
         templates()
@@ -49,10 +59,13 @@ def page(ending: Ending) -> str:
             summary=summary,
             ops=ops,
             with_landmarks=len(ops) <= _MOST_WITH_LANDMARKS,
+            command=command,
+            tables=VerdictTables(summary.facts, linked=True),
             filters={
-                "verdict": list(Verdict),
-                "backend": list(dict.fromkeys(result.backend for result in report.results)),
-                "dtype": list(dict.fromkeys(result.dtype for result in report.results)),
+                "verdict": {each: each for each in Verdict},
+                "standing": {each: each for each in Standing if each in standings},
+                "backend": names,
+                "dtype": {result.dtype: result.dtype for result in report.results},
             },
             data=strict(data),
             script=script,
@@ -62,7 +75,7 @@ def page(ending: Ending) -> str:
 
 
 def _swept(profile: Profile) -> ErrorProfile:
-    """From every binade of the sweep, and not only the points that the judge looked at again."""
+    """The error profile from every binade of the sweep, and not only the points that the judge looked at again."""
     profiler = ErrorProfiler()
     rows = [(x.at[profile.swept[0]], x.max_ulp, x.verdict.rank) for x in profile.binades]
     positions, ulps, ranks = np.array(rows, float).reshape(-1, 3).T
@@ -71,7 +84,7 @@ def _swept(profile: Profile) -> ErrorProfile:
 
 
 def _verdicts(report: Report) -> list[tuple[str, str, list[Verdict]]]:
-    """Those of each run's results and findings, for the filters."""
+    """The verdicts of each run's results and findings, for the filters."""
     runs: dict[tuple[str, str], set[Verdict]] = {}
     for result in report.results:
         own = runs.setdefault((result.backend, result.dtype), set())
@@ -79,8 +92,8 @@ def _verdicts(report: Report) -> list[tuple[str, str, list[Verdict]]]:
     return [(*run, sorted(verdicts)) for run, verdicts in runs.items()]
 
 
-def _curves(results: Sequence[Result], error_profile_of: dict[int, ErrorProfile | None]) -> Iterator[dict[str, Any]]:
-    """Of the value, the first gradient and second derivative, and whatever is wrong where those are not."""
+def _curves(results: Sequence[Result], profile_of: dict[int, ErrorProfile | None]) -> Iterator[dict[str, Any]]:
+    """The curves of the value, the first gradient and second derivative, and whatever is wrong where those are not."""
     first: dict[str, str] = {}
     for result in results:
         first.setdefault(result.quantity.partition(":")[0], result.quantity)
@@ -91,25 +104,36 @@ def _curves(results: Sequence[Result], error_profile_of: dict[int, ErrorProfile 
     dtypes = [result.dtype for result in results if result.points]
     lead = DType.FLOAT32 if DType.FLOAT32 in dtypes else next(iter(dtypes), None)
     for result in results:
-        if (
-            result.quantity in drawn
-            and (error_profile := error_profile_of[id(result)])
-            and max(error_profile.ranks) >= 0
-        ):
+        profile = profile_of[id(result)]
+        if result.quantity in drawn and profile and max(profile.ranks) >= 0:
+            rows = profile.rows if result.dtype == lead else ()
             yield {
-                "run": (result.backend, result.dtype, result.quantity),
-                **_binned(error_profile),
-                "near": error_profile.close_up and _near(error_profile.close_up),
-                "against": error_profile.against,
-                "rows": [
-                    _binned(row) if max(row.ranks) >= 0 else None for row in error_profile.rows if result.dtype == lead
-                ],
+                "run": (result.backend, result.dtype, quantity_words(result.quantity)),
+                **_binned(profile),
+                "near": profile.close_up and _near(profile.close_up),
+                "against": profile.against,
+                "rows": [_binned(row) if max(row.ranks) >= 0 else None for row in rows],
             }
 
 
-def _binned(error_profile: ErrorProfile) -> dict[str, Any]:
-    errors = [round(_STEPS * math.log2(1 + x)) if math.isfinite(x) else -1 for x in error_profile.ulps]
-    return {"errors": errors, "ranks": _digits(error_profile.ranks)}
+def _workloads(results: Sequence[Result]) -> Iterator[dict[str, Any]]:
+    """For each of the `results`, the figures of each of its workloads."""
+    for result in (each for each in results if each.workloads):
+        batches = [
+            [
+                x.regime,
+                "×".join(map(str, x.shape)),
+                *(float(f"{number:.3g}") for number in (x.error, x.allowed, x.bias)),
+            ]
+            for x in result.workloads
+        ]
+        run = (result.backend, result.dtype, quantity_words(result.quantity))
+        yield {"run": run, "batches": batches, "allowedBias": allowed_bias(result.dtype)}
+
+
+def _binned(profile: ErrorProfile) -> dict[str, Any]:
+    errors = [round(_STEPS * math.log2(1 + x)) if math.isfinite(x) else -1 for x in profile.ulps]
+    return {"errors": errors, "ranks": _digits(profile.ranks)}
 
 
 def _digits(ranks: Sequence[int]) -> str:

@@ -7,22 +7,23 @@ from oracle.render.console import printable
 
 
 def escaped(text: object) -> str:
-    """On one line, and never read as markup, a link or a mention."""
+    """The `text` on one line, never to be read as markup, a link or a mention."""
     return re.sub(r"[\\`*_\[\]<>|&~$@#!]|:(?=/)|(?<=www)\.", lambda match: f"&#{ord(match[0])};", _one_line(text))
 
 
 def code(text: object) -> str:
-    """A code span that may stand in a table."""
+    """The `text` as a code span that may stand in a table."""
     return "`" + _one_line(text).replace("`", "'").replace("|", r"\|") + "`"
 
 
 def fenced(text: str, language: str) -> str:
+    """The `text` as a block of code in that `language`."""
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence}{language}\n{printable(text).rstrip()}\n{fence}"
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Of cells that are Markdown already."""
+    """A table with these `headers` and `rows`, whose cells are Markdown already."""
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (headers, ["---"] * len(headers), *rows))
 
 

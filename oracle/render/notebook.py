@@ -6,28 +6,30 @@ from oracle.checks.evaluation import Evaluation
 from oracle.errors import OracleError
 from oracle.expect.verdict import GRADES
 from oracle.render import calibration, evaluation, op
-from oracle.render.gate import counted
-from oracle.render.summary import WORDS, Ending, summary_of
+from oracle.render.facts import standing_of
+from oracle.render.outcome import OUTCOMES
+from oracle.render.summary import Ending, summary_of
 from oracle.render.templates import templates
 from oracle.render.views import blocks_of
 from oracle.report.calibration import Calibration
 from oracle.report.report import Report
 from oracle.report.results import Finding
+from oracle.report.wording import counted
 from oracle.spec.op import Op
 
 _COLUMNS = ("op", "backend", "dtype", "quantity", "verdict", "points", "max_ulp")
 
 
 def html_of(record: Ending | Finding | Evaluation | Calibration | Op) -> str:
-    """A fragment without scripts, which still reads well where styles are stripped, as on GitHub."""
+    """The `record` as HTML without scripts, which still reads well where styles are stripped, as on GitHub."""
     if isinstance(record, Finding):
-        context: dict[str, Any] = {"finding": record}
+        context: dict[str, Any] = {"finding": record, "standing": standing_of(record)}
     elif isinstance(record, Op):
         context = {"blocks": list(blocks_of(op.render(record)))}
     elif isinstance(record, Evaluation):
         context = {"blocks": list(blocks_of(evaluation.render(record)))}
     elif isinstance(record, Calibration):
-        heading = f"{WORDS[record.exit_code]}: {record.problem or counted(len(record.failures), 'failing call')}"
+        heading = f"{OUTCOMES[record.exit_code]}: {record.problem or counted(len(record.failures), 'failing call')}"
         # The terminal's closing line tells of flags.
         context = {"blocks": [heading, *list(blocks_of(calibration.render(record)))[:-1]]}
     else:
@@ -36,7 +38,7 @@ def html_of(record: Ending | Finding | Evaluation | Calibration | Op) -> str:
 
 
 def dataframe(ending: Ending) -> Any:
-    """A row per result, with its points of each grade and its causes."""
+    """The `ending` with a row per result, with its points of each grade and its causes."""
     try:
         import pandas
     except ImportError:

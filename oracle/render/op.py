@@ -15,7 +15,7 @@ from oracle.spec.quantity import quantities_of
 
 
 def argument_rows(overload: Overload) -> Iterator[tuple[str, str, str]]:
-    """Each argument's name, its values, and its shape or its default."""
+    """For each argument of the `overload`, its name, its values, and its shape or its default."""
     for each in overload.parameters:
         if isinstance(each, Tensor):
             values = f"{each.domain}, -inf masks" if each.masked else str(each.domain)

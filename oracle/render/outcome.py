@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+from oracle.checks.budget import FULL_SIZES
 from oracle.render.facts import FIRST_ORDER, Facts, Standing, merged_flags
-from oracle.render.wording import counted, dtype_words, listing, mode_words, quantity_words, subject_of
 from oracle.report.ranking import mode_of
 from oracle.report.report import Report
 from oracle.report.results import Result
+from oracle.report.wording import counted, dtype_words, listing, mode_words, quantity_words, subject_of
 from oracle.spec.case import Regime
 from oracle.spec.literals import brief
 from oracle.spec.quantity import Mode
@@ -85,6 +86,12 @@ def _settings(report: Report) -> str:
     parts += [f"--like {given['like']}"] if given.get("like") else []
     parts += [f"--{name}" for name in ("strict", "huge") if given.get(name)]
     return f", with {listing(parts)}" if parts else ""
+
+
+def scaled_sentence(results: Sequence[Result]) -> str:
+    """How the cases of the first of the `results` that were scaled down were cut, or "" if none were."""
+    reason = next((each.uncovered[FULL_SIZES] for each in results if FULL_SIZES in each.uncovered), "")
+    return reason and f"Scaled down, as {reason}."
 
 
 def gaps(results: Sequence[Result]) -> Iterator[tuple[str, dict[str, list[str]]]]:

@@ -11,9 +11,9 @@ from oracle.expect.verdict import Verdict, worst
 from oracle.render import grids, outcome
 from oracle.render.console import HEIGHT, STYLES, WIDTH, Verbatim, wrapped
 from oracle.render.facts import Facts, Standing, facts_of
-from oracle.render.wording import MODE_WORDS, counted, onset_words, subject_of
 from oracle.report.ranking import mode_of
 from oracle.report.report import Report
+from oracle.report.wording import MODE_WORDS, counted, onset_words, subject_of
 
 Lines: TypeAlias = list[Text]
 _BLANK = Text("")
@@ -79,13 +79,15 @@ def _offers(report: Report, facts: Sequence[Facts]) -> Iterator[tuple[_Part | in
     yield table(2 if is_single else 8)
     yield _Part.GAPS, _gaps(report, 2)
     yield from findings(listed, _briefly)
+    # What was guessed from a function's example is part of this sentence, and the user has to confirm it.
+    yield _Part.CHECKED, wrapped(outcome.checked_sentence(report, briefly=True), hanging=0, most=6)
     yield from findings(listed[:1], describe)
     yield from findings([*rest, *others[:_MOST_LISTED]], _one_line)
     yield table(4 if is_single else HEIGHT)
     yield from findings(listed, describe)
     yield _Part.DISAGREEMENTS, grids.disagreements(report, 0) if is_single else []
     yield from findings(others, _briefly)
-    yield _Part.CHECKED, wrapped(outcome.checked_sentence(report), hanging=0, most=3)
+    yield _Part.CHECKED, wrapped(outcome.checked_sentence(report), hanging=0, most=6)
     yield _Part.GAPS, _gaps(report, 4)
     yield _Part.DISAGREEMENTS, grids.disagreements(report, 2) if is_single else []
     yield from findings(others, describe)
@@ -106,7 +108,9 @@ def _everything(report: Report, facts: Sequence[Facts]) -> Iterator[RenderableTy
 def headline(exit_code: int, report: Report, facts: Sequence[Facts]) -> Lines:
     """The answer: the outcome for the `exit_code`, what the `report` is of, and what its `facts` come to."""
     word = outcome.OUTCOMES[exit_code]
-    lines = wrapped(f"{word} {outcome.title(report)}: {outcome.findings_sentence(facts)}", most=3)
+    problem = report.problem if exit_code == 2 else None
+    answer = f"{problem}." if problem else f"{outcome.title(report)}: {outcome.findings_sentence(facts)}"
+    lines = wrapped(f"{word} {answer}", most=3)
     lines[0].stylize("bold red" if exit_code else "bold green", 0, len(word))
     return lines
 
@@ -180,15 +184,16 @@ def in_detail(facts: Facts, report: Report) -> Iterator[RenderableType]:
 
 
 def _gaps(report: Report, most: int) -> Lines:
-    """What was left out, in the `most` lines. The reasons go first if it does not all fit."""
+    """What was left out, in the `most` lines, and what was scaled down. Reasons are dropped if it does not all fit."""
     in_full = wrapped(" ".join(outcome.gap_sentences(report.results)), "dim")
+    scaled = wrapped(outcome.scaled_sentence(report.results), "dim", most=min(most, 2))
     if len(in_full) <= most and all(line.cell_len <= WIDTH for line in in_full):
         return in_full
     is_several, parts = len({each.backend for each in report.results}) > 1, []
     for subject, own in outcome.gaps(report.results):
         names = ", ".join(dict.fromkeys(name for names in own.values() for name in names))
         parts.append(f"{names} on {subject}" if is_several else names)
-    return wrapped(f"Not checked: {'; '.join(parts)}.", "dim", most=most)
+    return [*scaled, *wrapped(f"Not checked: {'; '.join(parts)}.", "dim", most=most)]
 
 
 def _ops_by_verdict(report: Report, most: int) -> Lines:

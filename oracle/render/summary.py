@@ -5,21 +5,24 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from oracle.checks.gate.report import GateReport
-from oracle.render import gate, sweep
+from oracle.render import gate, outcome, sweep
+from oracle.render.facts import Facts, facts_of
 from oracle.render.views import Table, blocks_of
 from oracle.report.report import Report
 from oracle.report.sweep import Sweep
 
+#: What a command ends with.
 Ending: TypeAlias = Report | Sweep | GateReport
-#: By exit code.
-WORDS = ("PASSED", "FAILED", "NOT CHECKED")
 
 
 @dataclass(frozen=True)
 class Summary:
+    """An ending in words. Text between backticks is code."""
+
     report: Report
+    facts: Sequence[Facts]
     passed: bool
-    #: The verdict in a word, and what goes with it.
+    #: The outcome in a word, and what goes with it.
     word: str
     sentence: str
     notes: Sequence[str] = ()
@@ -29,21 +32,21 @@ class Summary:
 
 
 def summary_of(ending: Ending) -> Summary:
+    """The summary of a comparison, a sweep or a gate."""
+    report = ending if isinstance(ending, Report) else ending.report
+    notes = list(filter(None, [outcome.checked_sentence(report), outcome.scaled_sentence(report.results)]))
     if isinstance(ending, GateReport):
-        word, sentence = gate.closing(ending)
-        return Summary(ending.report, ending.passed, word, sentence, ending.notes, gate.topics(ending.changes))
-    report = ending.report if isinstance(ending, Sweep) else ending
-    causes, code = report.causes, ending.exit_code
-    failing = sum(cause.finding.fails for cause in causes)
-    points = gate.counted(sum(result.points for result in report.results if result.quantity == "value"), "point")
-    counts = {"failing cause": failing, "tolerated cause": len(causes) - failing}
-    found = " and ".join(gate.counted(count, noun) for noun, count in counts.items() if count) or "No findings"
-    sentence = f"{found} in {points}." if causes or code != 2 else f"{points} checked."
-    notes = [ending.problem] if ending.problem else []
+        facts, topics = gate.gate_facts(ending), gate.topics(ending.changes)
+        return Summary(report, facts, ending.passed, *gate.closing(ending), [*notes, *ending.notes], topics)
+    blocks: Sequence[Table | str] = ()
+    if isinstance(ending, Sweep):
+        facts, blocks = sweep.sweep_facts(ending), list(blocks_of(sweep.tables(ending)))
+        notes += sweep.worst_sentences(ending)
+    else:
+        facts = facts_of(report)
+    notes += [ending.problem] if ending.problem else []
     notes += [f"Not checked: {name} ({why})." for name, why in report.environment.get("skipped", {}).items()]
-    blocks = _sweep_blocks(ending) if isinstance(ending, Sweep) else ()
-    return Summary(report, code == 0, WORDS[code], sentence, notes, blocks=blocks)
-
-
-def _sweep_blocks(swept: Sweep) -> list[Table | str]:
-    return list(blocks_of(sweep.tables(swept)))
+    words, flags = outcome.settling_line(facts)
+    notes += [f"{words} `{' '.join(flags)}`"] if flags else []
+    sentence = f"{outcome.title(report)}: {outcome.findings_sentence(facts)}" if report.results else ""
+    return Summary(report, facts, ending.passed, outcome.OUTCOMES[ending.exit_code], sentence, notes, blocks=blocks)

@@ -10,13 +10,13 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from oracle.expect.verdict import Verdict
-from oracle.render.console import STYLES, grid, plain
-from oracle.render.facts import facts_of
+from oracle.render.console import STYLES, grid, plain, wrapped
+from oracle.render.facts import Facts, facts_of
 from oracle.render.outcome import gap_sentences
 from oracle.render.report import closing, describe, headline, in_detail, more_line
-from oracle.render.wording import quantity_words, subject_of
 from oracle.report.results import Result
 from oracle.report.sweep import Binade, Profile, Stretch, Sweep
+from oracle.report.wording import quantity_words, subject_of
 from oracle.spec.literals import brief
 
 Columns: TypeAlias = Sequence[tuple[Result, Profile]]
@@ -26,13 +26,44 @@ _RANGES, _BINADES, _CAUSES = 3, 3, 3
 
 def render(sweep: Sweep, *, verbose: bool = False) -> Group:
     """The `sweep`'s outcome, findings and tables. If `verbose`, with every range, binade and snippet."""
-    report = sweep.report
-    facts = facts_of(report)
-    parts: list[RenderableType] = [*headline(sweep.exit_code, report, facts), Text("")]
-    parts += tables(sweep, verbose=verbose).renderables
+    report, facts = sweep.report, sweep_facts(sweep)
+    parts: list[RenderableType] = [*headline(sweep.exit_code, report, facts)]
+    parts += [line for sentence in worst_sentences(sweep) for line in wrapped(sentence)]
+    parts += [Text("")] if facts else []
     for each in facts if verbose else facts[:_CAUSES]:
         parts += in_detail(each, report) if verbose else describe(each, report)
+    parts += [Text(""), *tables(sweep, verbose=verbose).renderables]
     return Group(*parts, *([] if verbose else [more_line(facts[_CAUSES:])]), *closing(facts))
+
+
+def sweep_facts(sweep: Sweep) -> list[Facts]:
+    """The facts of each cause in the `sweep`.
+
+    The judge looks again at only a sample of the faulty points. The only cause of a verdict is counted over all of
+    them, and so it gets their whole range too.
+    """
+    results = []
+    for result, profile in zip(sweep.results, sweep.profiles, strict=True):
+        findings = list(result.findings)
+        for at, finding in enumerate(findings):
+            stretches = [each for each in profile.ranges.get(finding.verdict, ()) if not math.isnan(each.low)]
+            if stretches and sum(each.verdict is finding.verdict for each in findings) == 1:
+                findings[at] = replace(finding, ranges=tuple((each.low, each.high) for each in stretches))
+        results.append(replace(result, findings=tuple(findings)))
+    return facts_of(replace(sweep.report, results=tuple(results)))
+
+
+def worst_sentences(sweep: Sweep) -> list[str]:
+    """The worst point of the whole `sweep` in a sentence, if it has any point."""
+    pairs = zip(sweep.results, sweep.profiles, strict=True)
+    if not (points := [(result, point) for result, profile in pairs for point in profile.worst]):
+        return []
+    result, point = max(points, key=lambda pair: (pair[1].verdict.severity, pair[1].ulps))
+    at = " ".join(f"{name}={brief(value, result.dtype)}" for name, value in point.args.items())
+    where = f"{result.dtype} {quantity_words(result.quantity)} at {at}"
+    observed, exact = brief(point.observed, result.dtype), brief(point.exact, digits=9)
+    size = f"{brief(point.ulps, digits=3)} ULPs"
+    return [f"Worst point of {subject_of(result)}: the {where} is {observed}, exact {exact} ({size})."]
 
 
 def tables(sweep: Sweep, *, verbose: bool = False) -> Group:

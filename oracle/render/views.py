@@ -9,17 +9,23 @@ from rich.text import Text
 
 from oracle.expect.verdict import Verdict, worst
 from oracle.render.console import STYLES
+from oracle.render.facts import Facts
+from oracle.render.grids import lead_landmarks
+from oracle.report.ranking import mode_of
 from oracle.report.report import Report
 from oracle.report.results import LandmarkResult, Result
+from oracle.report.wording import MODE_WORDS, quantity_words, subject_of
 from oracle.spec.literals import brief
 
-#: So that no verdict rests on its colour.
+#: Each verdict has a symbol, so that none is told by its colour alone.
 SYMBOLS = dict(zip(Verdict, "✓◇△▽✗–", strict=True))
 _VERDICT_BY_STYLE = {style: verdict for verdict, style in STYLES.items() if verdict is not Verdict.UNCOVERED}
 
 
 @dataclass(frozen=True)
 class Cell:
+    """One cell of a table. A verdict gives it a colour and a symbol."""
+
     text: str
     verdict: Verdict | None = None
     note: str = ""
@@ -38,31 +44,36 @@ class Column:
 
 @dataclass(frozen=True)
 class Table:
+    """A table of text, which knows nothing of how it is drawn."""
+
     columns: Sequence[Column]
     rows: Sequence[Sequence[Cell]]
 
 
 @dataclass(frozen=True)
 class Overview:
+    """For each op, the worst verdict on each backend's value and on its derivatives."""
+
     #: Each backend with "value" and then with "derivs".
     columns: list[tuple[str, str]]
     rows: dict[str, list[Verdict]]
 
     @classmethod
     def of(cls, report: Report) -> "Overview":
-        backends = dict.fromkeys(result.backend for result in report.results)
-        columns = [(backend, kind) for backend in backends for kind in ("value", "derivs")]
+        """The overview of the `report`."""
+        names = {result.backend: subject_of(result) for result in report.results}
+        columns = [(backend, kind) for backend in names for kind in ("value", "derivs")]
         rows: dict[str, list[Verdict]] = {}
         for result in report.results:
             row = rows.setdefault(result.op, [Verdict.UNCOVERED] * len(columns))
             at = columns.index((result.backend, "value" if result.quantity == "value" else "derivs"))
             row[at] = worst([row[at], result.verdict])
-        return cls(columns, rows)
+        return cls([(names[backend], kind) for backend, kind in columns], rows)
 
 
 def _runs(results: Iterable[Result]) -> list[Column]:
-    pairs = dict.fromkeys((result.backend, str(result.dtype)) for result in results)
-    return [Column(f"{backend}\n{dtype}", backend, dtype) for backend, dtype in pairs]
+    names = {(result.backend, str(result.dtype)): subject_of(result) for result in results}
+    return [Column(f"{name}\n{dtype}", backend, dtype) for (backend, dtype), name in names.items()]
 
 
 def _grouped(results: Sequence[Result], by: str) -> Iterator[tuple[str, list[list[Result]]]]:
@@ -74,48 +85,67 @@ def _grouped(results: Sequence[Result], by: str) -> Iterator[tuple[str, list[lis
     return ((name, [row.get((run.backend, run.dtype), []) for run in runs]) for name, row in found.items())
 
 
-def _worst(results: Sequence[Result]) -> Cell:
-    verdict = worst(result.verdict for result in results)
-    return Cell(str(verdict), verdict)
+class VerdictTables:
+    """Tables in which each verdict says whether its finding fails, and on a page also leads to that finding."""
+
+    def __init__(self, facts: Sequence[Facts], *, linked: bool) -> None:
+        self._facts, self._linked = facts, linked
+        #: For a result and a verdict, the number of the first finding that has them.
+        self._numbers: dict[tuple[str, ...], int] = {}
+        for number, each in enumerate(facts):
+            for result, finding in each.group.members:
+                self._numbers.setdefault(self._key(result, finding.verdict), number)
+
+    @staticmethod
+    def _key(result: Result, verdict: Verdict) -> tuple[str, ...]:
+        return result.op, result.backend, result.dtype, result.quantity, verdict
+
+    def _cell(self, results: Sequence[Result], fallback: str = "", note: str = "") -> Cell:
+        verdict = worst(result.verdict for result in results)
+        keys = (self._key(result, verdict) for result in results)
+        number = min((self._numbers[key] for key in keys if key in self._numbers), default=None)
+        link = fallback if number is None else f"finding-{number + 1}-{results[0].dtype}"
+        if number is not None and (self._facts[number].fails or verdict in (Verdict.WRONG, Verdict.LOSSY)):
+            note = ", ".join(filter(None, [self._facts[number].standing, note]))
+        return Cell(str(verdict), verdict, note, link if self._linked else "")
+
+    def by_op(self, report: Report) -> Table:
+        """The worst verdict of each op of the `report` in each run."""
+        rows = [
+            [Cell(op, link=f"op-{at}" if self._linked else ""), *(self._cell(run, f"op-{at}") for run in runs)]
+            for at, (op, runs) in enumerate(_grouped(report.results, "op"))
+        ]
+        return Table([Column("op"), *_runs(report.results)], rows)
+
+    def by_quantity(self, report: Report) -> Table:
+        """One op's verdicts in its `report`, each with how many points have it, and the value's largest error."""
+        groups = dict(_grouped(report.results, "quantity"))
+        rows = [
+            [Cell(quantity_words(quantity)), *(self._cell(run, note=_share(run)) for run in runs)]
+            for quantity, runs in groups.items()
+        ]
+        errors = [[brief(float(x.max_ulp), digits=3) for x in run if x.points] for run in groups.get("value", ())]
+        if any(errors):
+            rows.append([Cell("value's worst error in ULPs"), *(Cell(", ".join(each)) for each in errors)])
+        return Table([Column("quantity"), *_runs(report.results)], rows)
 
 
-def ops_table(report: Report, *, linked: bool = False) -> Table:
-    """The worst verdict of each op in each run."""
-    rows = [
-        [Cell(op, link=f"op-{at}" * linked), *map(_worst, runs)]
-        for at, (op, runs) in enumerate(_grouped(report.results, "op"))
-    ]
-    return Table([Column("op"), *_runs(report.results)], rows)
-
-
-def quantities_table(report: Report) -> Table:
-    """One op's verdicts, each with how many points have it, and the largest error of the value."""
-    groups = dict(_grouped(report.results, "quantity"))
-    rows = [[Cell(quantity), *map(_counted, runs)] for quantity, runs in groups.items()]
-    errors = [[brief(float(x.max_ulp), digits=3) for x in run if x.points] for run in groups.get("value", ())]
-    if any(errors):
-        rows.append([Cell("value's worst ULPs"), *(Cell(", ".join(each)) for each in errors)])
-    return Table([Column("quantity"), *_runs(report.results)], rows)
-
-
-def _counted(results: Sequence[Result]) -> Cell:
+def _share(results: Sequence[Result]) -> str:
     verdict = worst(result.verdict for result in results)
     count, points = sum(x.counts.get(verdict, 0) for x in results), sum(x.points for x in results)
-    return Cell(str(verdict), verdict, f"{count:,} of {points:,}" if count else "")
+    return f"{count:,} of {points:,}" if count else ""
 
 
 def landmarks_table(report: Report) -> Table | None:
-    """One op's results at its landmarks and tails, in float32 if that was run."""
-    if not report.landmark_results:
+    """One op's results at its landmarks and tails, in float32 if the `report` has that."""
+    if not (landmarks := lead_landmarks(report.landmark_results)):
         return None
-    dtype = min(
-        (landmark_result.dtype for landmark_result in report.landmark_results), key=lambda dtype: dtype != "float32"
-    )
-    found = {(x.at, x.quantity, x.backend): x for x in report.landmark_results if x.dtype == dtype}
-    places, quantities, backends = (list(dict.fromkeys(names)) for names in zip(*found, strict=True))
-    columns = [Column(f"{dtype} at")]
+    names = {each.backend: subject_of(each) for each in report.results}
+    found = {(each.at, each.quantity, each.backend): each for each in landmarks}
+    places, quantities, backends = (list(dict.fromkeys(keys)) for keys in zip(*found, strict=True))
+    columns = [Column(f"{landmarks[0].dtype} at")]
     for quantity in quantities:
-        columns += [Column(f"{quantity}\nexact"), *(Column(backend, backend) for backend in backends)]
+        columns += [Column(f"{MODE_WORDS[mode_of(quantity)]}\nexact"), *(Column(names.get(x, x), x) for x in backends)]
     rows = [
         [Cell(at), *(cell for q in quantities for cell in _beside([found.get((at, q, each)) for each in backends]))]
         for at in places
@@ -123,30 +153,17 @@ def landmarks_table(report: Report) -> Table | None:
     return Table(columns, rows)
 
 
-def _beside(landmark_results: Sequence[LandmarkResult | None]) -> Iterator[Cell]:
-    known = next(filter(None, landmark_results), None)
+def _beside(landmarks: Sequence[LandmarkResult | None]) -> Iterator[Cell]:
+    """The exact result at one landmark, and then each backend's."""
+    known = next(filter(None, landmarks), None)
     yield Cell("" if known is None else "open" if known.open else brief(known.exact))
-    for landmark_result in landmark_results:
-        marked = (
-            landmark_result.verdict if landmark_result and landmark_result.verdict is not Verdict.ACCURATE else None
-        )
-        yield Cell(brief(landmark_result.observed) if landmark_result else "", marked)
-
-
-def left_out(report: Report) -> Iterator[str]:
-    """What one op's runs did not check, in a line for each backend."""
-    gaps: dict[tuple[str, str], dict[str, None]] = {}
-    for result in report.results:
-        for what, why in result.uncovered.items():
-            reason = "not offered" if why == f"takes no {what}" else why
-            gaps.setdefault((result.backend, reason), {})[str(result.dtype) if what == "this dtype" else what] = None
-    for backend in dict.fromkeys(backend for backend, _ in gaps):
-        own = (f"{', '.join(whats)} ({why})" for (name, why), whats in gaps.items() if name == backend)
-        yield f"Not checked on {backend}: {'; '.join(own)}."
+    for each in landmarks:
+        is_marked = each and each.verdict is not Verdict.ACCURATE
+        yield Cell(brief(each.observed), each.verdict if is_marked else None) if each else Cell("")
 
 
 def blocks_of(view: Group) -> Iterator[Table | str]:
-    """The tables and lines of a terminal's view, so that it is laid out once for both."""
+    """The tables and lines of a terminal's view, so that a page need not lay them out again."""
     for part in view.renderables:
         if isinstance(part, RichTable):
             rows = zip(*(map(_cell, column.cells) for column in part.columns), strict=True)

@@ -4,14 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from oracle.display import Displayed
 from oracle.expect.verdict import Verdict
 from oracle.report.error_profile import ErrorProfile
 from oracle.report.ranges import Ranges
 from oracle.spec.dtypes import DType
-from oracle.spec.literals import brief
 
 
 @dataclass(frozen=True)
@@ -131,15 +128,3 @@ class LandmarkResult:
     def differs(self, observed: float) -> bool:
         both_nan = observed != observed and self.observed != self.observed
         return not (both_nan or observed == self.observed or abs(observed - self.observed) <= self.tolerance)
-
-
-def witness(result: Result, finding: Finding) -> str:
-    """The call and its two results, in one line."""
-    args = " ".join(f"{name}={brief(value, result.dtype)}" for name, value in finding.args.items())
-    if isinstance(finding.observed, str) or finding.exact is None:
-        return f"{result.dtype} {result.quantity} at {args}"
-    exact, observed = (np.ravel(each).tolist() for each in (finding.exact, finding.observed))
-    apart = {n for n in range(2, 17) if brief(exact, digits=n) != brief(observed, digits=n)}
-    digits = min((n for n in apart if n - 1 in apart), default=4)
-    got, wanted = (brief(each[0] if len(each) == 1 else each, digits=digits) for each in (observed, exact))
-    return f"{result.dtype} {result.quantity} at {args} is {got}, exact {wanted}"

@@ -34,7 +34,7 @@ def drawn(figure):
 def test_the_landmark_plot_marks_the_one_wrong_point():
     value, gradient, second = drawn(plot.landmark("bce_with_logits", abs_form, backend="torch")).axes
     assert (marked(value), marked(gradient), marked(second)) == ([], [(0, 1)], [(0, 0)])
-    assert gradient.texts[0].get_text() == "impl at 0: 1, exact 0.5"
+    assert gradient.texts[0].get_text() == "abs_form at 0: 1, exact 0.5"
     inputs, exact = gradient.lines[0].get_data()
     np.testing.assert_allclose(exact, 1 / (1 + np.exp(-inputs)), rtol=1e-14)
 

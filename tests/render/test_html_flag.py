@@ -22,6 +22,7 @@ def test_the_page_is_written_beside_clean_json(cli, folder, command):
     assert (ran.code, ran.json["passed"]) == (0, True)
     assert "<title>PASSED: relu" in page
     assert '"errors":[' in page
+    assert f"python -m oracle {command} --workers 1 --html out/page.html" in page
 
 
 @pytest.mark.parametrize("command", COMMANDS)

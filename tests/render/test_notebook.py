@@ -11,8 +11,11 @@ import jax.numpy as jnp
 import mpmath
 import pytest
 import torch
+from msgspec import structs
 
 import oracle
+from oracle.checks.gate.records import record_of
+from oracle.checks.gate.runs import runs_of
 from tests.render.subjects import HOSTILE, abs_form
 
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
@@ -24,13 +27,13 @@ def shown(record):
 
 
 def test_a_report_shows_its_table_and_its_witness(kinked):
-    assert shown(kinked).startswith("FAILED 1 failing cause")
-    assert "grad:input △ imprecise" in shown(kinked)
-    assert "float32 grad:input at input=[0] target=[0]" in shown(kinked)
+    assert shown(kinked).startswith("FAILED torch and abs_form (bce_with_logits): 2 faults")
+    assert "gradient of input △ imprecise" in shown(kinked)
+    assert "float32 gradient of input at input=[0] target=[0]" in shown(kinked)
 
 
 def test_a_finding_shows_its_quantity_and_its_snippet(kinked):
-    assert "exact grad:input [0.5] observed grad:input [1]" in shown(kinked.findings[0])
+    assert "exact gradient of input [0.5] observed gradient of input [1]" in shown(kinked.findings[0])
     assert "torch.autograd.grad" in shown(kinked.findings[0])
 
 
@@ -48,15 +51,28 @@ def test_a_sweep_shows_its_histogram_and_its_finding(swept):
     assert shown(swept).count("false kink") == 1
 
 
-def test_a_gate_shows_what_is_new(tmp_path):
+def test_a_gate_shows_what_is_new_and_then_why_it_is_accepted(tmp_path):
     config = tmp_path / "gate.toml"
-    check = 'op = "bce_with_logits"\nimpl = "tests.render.subjects:abs_overload"\ndtype = "float32"'
+    check = 'op = "bce_with_logits"\nimpl = "tests.render.subjects:abs_form"\ndtype = "float32"'
     config.write_text(f"[[tool.oracle.check]]\n{check}\n")
     outcome = oracle.gate(config)
     assert shown(outcome).startswith("FAILED 1 change")
     assert "new finding (fails)" in shown(outcome)
     assert "<h2>Changes</h2>" in outcome.to_html()
     assert outcome.to_dataframe()["fails"].any()
+    for view in (shown(outcome), str(outcome), outcome.to_junit(), outcome.to_markdown()):
+        assert "gradient of input at input=[0]" in view and "try: use one where()" in view
+
+    records = {run.key: record_of(run) for run in runs_of(outcome.report)}
+    for key, record in records.items():
+        entries = tuple(structs.replace(each, reason="logits are never 0") for each in record.findings)
+        records[key] = structs.replace(record, findings=entries)
+    accepted = replace(outcome, changes=(), records=records)
+    assert (
+        "accepted:</span> logits are never 0" in accepted.to_html() and "standing fails" not in accepted._repr_html_()
+    )
+    for view in (shown(accepted), accepted.to_junit(), accepted.to_markdown()):
+        assert "logits are never 0" in view
 
 
 def test_a_calibration_shows_its_table():
@@ -105,7 +121,7 @@ def test_a_notebooks_settings_neither_matter_nor_change(request):
         figure = oracle.plot.landmark("silu", lambda input: input * jax.nn.sigmoid(input), dtype="float64")
         assert settings() == before
     assert (report.findings[0].sign, report.findings[0].observed) == ("false-kink", [1])
-    assert [text.get_text() for text in figure.legends[0].texts][:2] == ["exact", "impl"]
+    assert [text.get_text() for text in figure.legends[0].texts][:2] == ["exact", "your function"]
     assert not any(axes.texts for axes in figure.axes)
 
 

@@ -1,10 +1,12 @@
 import math
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import oracle
+from oracle.checks.budget import FULL_SIZES
 from oracle.render.console import as_text
 from oracle.render.facts import facts_of, merged_flags
 from oracle.render.report import render
@@ -33,7 +35,7 @@ def screen(shown):
 
 def test_the_answer_comes_first_in_the_users_words(kinked):
     lines = screen(kinked)
-    assert lines[0].startswith("FAILED torch and abs_overload (bce_with_logits): 2 faults")
+    assert lines[0].startswith("FAILED torch and abs_form (bce_with_logits): 2 faults")
     assert next(line for line in lines if line[:1].isdigit()).split()[:2] == ["0,", "0"]
     assert "  float32 gradient of input at input=[0] target=[0] is 1, exact 0.5 (100% off)" in lines
     assert not re.search(r"impl\b|jvp|hess|grad:", str(kinked))
@@ -116,6 +118,25 @@ def test_what_was_not_checked_is_on_the_screen():
     lines = screen(oracle.compare("relu", backend="torch", dtype="bfloat16", values_only=True))
     assert lines[1].startswith("Checked only values on ")
     assert any(line.startswith("Not checked") and "gradient of input" in line for line in lines)
+
+
+def test_what_was_scaled_down_stays_on_a_full_screen():
+    gaps = {f"option_{number}": f"reason {number}" for number in range(30)}
+    gaps[FULL_SIZES] = "too slow for --budget: 12 cases cut to 64 rows or fewer"
+    lines = screen(report(*(replace(found(cause), uncovered=gaps) for cause in Cause)))
+    assert "Scaled down, as too slow for --budget: 12 cases cut to 64 rows or fewer." in lines
+
+
+def test_a_lossy_finding_leads_with_its_size_on_the_workload():
+    size = "17% off on a converged batch, where bfloat16 allows 0.78%"
+    finding = replace(LOSSY.findings[0], cause=f"{size}; likely cause: {Cause.CANCELLATION.text}")
+    shown = report(replace(LOSSY, findings=(finding,)))
+    assert any(line.startswith(f"LOSSY: {size}") for line in screen(shown))
+    assert (facts_of(shown)[0].size, facts_of(shown)[0].title) == (size, "lost tail")
+
+
+def test_a_report_of_nothing_says_why():
+    assert screen(report())[0].startswith("NOT CHECKED nothing was checked; name an op")
 
 
 def test_the_list_has_each_op_once_under_its_family(cli):

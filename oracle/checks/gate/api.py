@@ -67,6 +67,7 @@ def gate(
         standard.notes,
         problem_in(jobs, runs),
         sum(len(record.findings) for record in known.values()),
+        records=known,
     )
     return _updated(outcome, config.baseline, runs, standard) if update else outcome
 
@@ -84,7 +85,8 @@ def _updated(outcome: GateReport, path: Path, runs: list[Run], standard: Standar
     records = with_reasons({run.key: record_of(run) for run in runs}, known, other_release=standard.other_release)
     write_atomically(path, Baseline(records, versions()).to_json())
     accepted = sum(len(record.findings) for record in records.values())
-    return replace(outcome, written=shown(path), accepted=accepted, notes=tuple(lost_reasons(records, known)))
+    notes = tuple(lost_reasons(records, known))
+    return replace(outcome, written=shown(path), accepted=accepted, notes=notes, records=records)
 
 
 def _unmatched(runs: list[Run], known: Mapping[Key, Record]) -> Iterator[Change]:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from oracle.checks.gate.runs import Key, Run
-from oracle.report.results import Finding, Result, witness
+from oracle.report.results import Finding, Result
+from oracle.report.wording import witness_words
 
 
 class ChangeKind(StrEnum):
@@ -43,7 +44,7 @@ class Change:
     def about(cls, run: Run, kind: ChangeKind, result: Result, finding: Finding, detail: str = "") -> "Change":
         """A change of that `kind` in one `finding` of the `run`, with a `detail` that says what moved."""
         text = "; ".join(filter(None, [f"{finding.verdict}: {finding.cause}", detail]))
-        return cls(kind, run.key, result.quantity, text, finding, witness(result, finding))
+        return cls(kind, run.key, result.quantity, text, finding, witness_words(finding, result.dtype, result.quantity))
 
     def tolerated(self, why: str) -> "Change":
         """The same change, shown without failing, and with the reason `why`."""

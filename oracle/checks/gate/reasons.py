@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
-from oracle.checks.gate.finding_rules import meets, resembles
+from oracle.checks.gate.finding_rules import carries, family, meets, resembles
 from oracle.checks.gate.records import Entry, Record
 from oracle.checks.gate.runs import Key
+from oracle.report.results import Finding
 
 
 def with_reasons(new: Mapping[Key, Record], old: Mapping[Key, Record], *, other_release: bool) -> dict[Key, Record]:
@@ -21,6 +22,16 @@ def with_reasons(new: Mapping[Key, Record], old: Mapping[Key, Record], *, other_
             record = _carried(record, old[source], other_release, renamed=source != key)
         found[key] = record
     return found
+
+
+def reason_for(finding: Finding, record: Record) -> str | None:
+    """The reason for which the `record` accepts the `finding`. It is "" if none is given, and None if no entry fits."""
+    entries = [each for each in record.entries(finding.quantity) if meets(each, finding.ranges)]
+    twins = [each for each in entries if (each.sign, each.needs) == (finding.sign, finding.needs)]
+    kin = [each for each in entries if family(each.sign) == family(finding.sign)]
+    # Another release may have named the same fault otherwise.
+    alike = twins or kin or [each for each in entries if carries(each, finding)]
+    return " ".join(dict.fromkeys(each.reason for each in alike if each.reason)) if alike else None
 
 
 def lost_reasons(new: Mapping[Key, Record], old: Mapping[Key, Record]) -> Iterator[str]:

@@ -13,7 +13,8 @@ from oracle.checks.gate.witnesses import stored_result
 from oracle.expect.tolerance import allowed_bias
 from oracle.expect.verdict import Verdict
 from oracle.report.ranges import Ranges
-from oracle.report.results import Finding, Result, witness
+from oracle.report.results import Finding, Result
+from oracle.report.wording import witness_words
 
 #: This also refuses NaN, which compares as false with everything and so would accept any error.
 Size = Annotated[float, Meta(ge=0)]
@@ -149,7 +150,7 @@ def entry_of(run: Run, result: Result, finding: Finding) -> Entry:
         finding.needs,
         tuple((_rounded(low, 3, ROUND_FLOOR), _rounded(high, 3, ROUND_CEILING)) for low, high in finding.ranges),
         finding.extreme,
-        witness(result, finding).removeprefix(f"{result.dtype} "),
+        witness_words(finding, result.dtype, result.quantity).removeprefix(f"{result.dtype} "),
         dict(finding.args) if stored else {},
         stored,
     )

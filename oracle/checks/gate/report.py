@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from oracle.checks.gate.changes import Change
+from oracle.checks.gate.records import Record
+from oracle.checks.gate.runs import Key
 from oracle.display import Reported, View, view
 from oracle.report.report import SCHEMA, Report, to_json
 
@@ -29,6 +31,8 @@ class GateReport(Reported):
     #: For `diff`: each version or setting that differs, before and after.
     environment: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
     command: str = "gate"
+    #: What the baseline accepts of each run.
+    records: Mapping[Key, Record] = field(default_factory=dict)
 
     @property
     def failures(self) -> list[Change]:

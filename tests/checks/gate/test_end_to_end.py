@@ -26,7 +26,7 @@ def test_the_gate_fails_on_each_new_fault_and_on_nothing_else(repository, run_sn
     (change,) = json.loads(ran.stdout)["changes"]
     (failure,) = ElementTree.parse("out/gate.xml").iter("failure")
     assert "false kink" in failure.get("message")
-    assert "grad:input at input=[0] target=[0]" in failure.get("message")
+    assert "gradient of input at input=[0] target=[0]" in failure.get("message")
     assert change["finding"]["repro"] in failure.text
     assert run_snippet(change["finding"]["repro"]) == {"observed": [0], "exact": [0.5]}
     assert change["witness"] in (repository.root / "out/gate.md").read_text()

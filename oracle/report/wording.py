@@ -73,17 +73,17 @@ def range_words(ranges: Ranges) -> str:
     if is_many:
         signs = [list(group) for _, group in itertools.groupby(ranges, lambda ends: ends[0] < 0)]
         ranges = tuple((group[0][0], group[-1][1]) for group in signs)
-    ends = [[brief(float(end)) for end in pair] for pair in ranges]
+    ends = [[brief(float(end) + 0.0) for end in pair] for pair in ranges]
     text = ", ".join(low if low == high else f"[{low}, {high}]" for low, high in ends)
     return f"some of {text}" if is_many else text
 
 
-def tensor_words(value: Any, dtype: DType | None = None) -> str:
-    """An argument's `value` in the `dtype`. A long tensor is shown by its shape and its first element."""
-    if len(text := brief(value, dtype)) <= _LONGEST_TENSOR or not isinstance(value, list | dict):
+def tensor_words(value: Any, dtype: DType | None = None, digits: int = 4) -> str:
+    """A `value` in the `dtype`, or else with so many `digits`. A long tensor is cut to its shape and first element."""
+    if len(text := brief(value, dtype, digits)) <= _LONGEST_TENSOR or not isinstance(value, list | dict):
         return text
     if isinstance(value, dict):
-        shape, elements = value["shape"], value.get("cycle", value.get("runs", value.get("fill")))
+        shape, elements = value["shape"], value.get("cycle") or value.get("runs") or value["fill"]
     else:
         shape, elements = np.shape(value), value
     return f"{'×'.join(map(str, shape))}[{brief(np.ravel(elements)[0].item(), dtype)},…]"
