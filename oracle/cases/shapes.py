@@ -24,8 +24,9 @@ _LENGTHS = (7, 33, 127, 1024, 1025)
 _WIDTHS = (1, 2, 8, 17, 256, 129, 1031)
 _BUCKETS = (48, 100, 384, 768, 1024, 2560, 4096)
 _LONG = (1 << 18) + 37
-#: A long case repeats this many units, so that exact arithmetic can judge it.
-_PERIOD = 61
+#: A long case repeats so many units, or so few, that exact arithmetic can judge it. They are primes, so that no unit
+#: always falls on the same place in a kernel's blocks.
+_PERIOD, _FEW = 61, 7
 #: Elements in a very large call, and in one whose offsets do not fit in 32 bits.
 _LARGE, HUGE = 1 << 22, 1 << 31
 
@@ -103,7 +104,7 @@ def _tiled(plan: Plan) -> Iterator[Case]:
     """A mean of millions. In float16 it would overflow, and float64 accumulators are not narrow."""
     if plan.scope.dtype not in (DType.BFLOAT16, DType.FLOAT32):
         return
-    case = _repeating(plan, plan.sampler("tiled", plan.default_reduction(), width=2), plan.overload.batch(8))
+    case = _repeating(plan, plan.sampler("tiled", plan.default_reduction(), width=2), plan.overload.batch(_FEW))
     if plan.overload.summed(case.options) and plan.overload.reduction(case.options) == "mean":
         unsummed = frozenset(name for name in case.tensors if not case.shared(name))
         yield replace(_grown(case, min(_LARGE // 2, 128 * plan.overload.widest)), frozen=unsummed)
@@ -114,8 +115,7 @@ def large_call(plan: Plan, *, huge: bool = False) -> Iterator[Case]:
     overload = plan.overload
     if overload.ranks.stop == 1:
         return
-    # The numbers of units are primes, so that no block of a kernel holds a whole number of them.
-    width, count = (min(overload.widest, 1031 if huge else 129), 7) if overload.main.core else (1, _PERIOD)
+    width, count = (min(overload.widest, 1031 if huge else 129), _FEW) if overload.main.core else (1, _PERIOD)
     case = _repeating(plan, plan.sampler("large call", width=width), overload.batch(count))
     size = HUGE + _LARGE if huge else min(_LARGE + _LONG, 128 * overload.widest)
     if plan.scope.dtype is not DType.FLOAT16 or not overload.summed(case.options):

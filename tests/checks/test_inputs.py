@@ -86,14 +86,15 @@ def test_a_fault_of_the_whole_reduction_alone_is_found(small_chunks, tmp_path, r
 
 def test_the_copy_for_the_whole_call_is_let_go_before_the_chunks_are_judged(small_chunks, monkeypatch):
     copies, alive = [], []
-    whole_value, run = jobs.whole_value, jobs.BatchTrial.run
+    whole_case, judged = jobs.whole_case, jobs.Chunks.judged
 
-    def watched(adapter, case):
+    def watched(*arguments):
+        case = whole_case(*arguments)
         copies.append(weakref.ref(case.arrays["input"].base))
-        return whole_value(adapter, case)
+        return case
 
-    monkeypatch.setattr(jobs, "whole_value", watched)
-    monkeypatch.setattr(jobs.BatchTrial, "run", lambda trial: alive.append(copies[0]() is not None) or run(trial))
+    monkeypatch.setattr(jobs, "whole_case", watched)
+    monkeypatch.setattr(jobs.Chunks, "judged", lambda chunks: alive.append(copies[0]() is not None) or judged(chunks))
     assert oracle.compare("cross_entropy", backend="jax", inputs=logits(16)).passed
     assert alive == [False]
 
@@ -120,7 +121,7 @@ def test_an_element_is_located_in_a_pointwise_batch(small_chunks, dtype):
     tensors["input"][2, 9, 17] = -800
     report = oracle.compare("bce_with_logits", unstable, inputs=tensors | {"pos_weight": np.arange(600.0)})
     assert [each.index for each in failing(report)] == [(2, 9, 17)]
-    assert ("most of the batch" in report.result().uncovered) == (dtype is np.float64)
+    assert ("errors below 2^-40" in report.result().uncovered) == (dtype is np.float64)
 
 
 def test_a_nan_in_the_input_is_located_and_not_blamed_on_the_loss(small_chunks):

@@ -51,7 +51,6 @@ OFF = [
     ("optax-896", "torch", "wrong", "masked", None),
     ("optax-896", "jax", "wrong", "masked", None),
     ("pytorch-85791", "torch", "wrong", "accumulator", None),
-    ("mlx-4188", "jax", "wrong", "common-offset", None),
     ("pytorch-52241", "torch", "wrong", "wrong-number", None),
     ("pytorch-195530", "torch", "imprecise", "cancellation", 40),
     ("pytorch-187806", "torch", "imprecise", "cancellation", -6),
@@ -67,6 +66,12 @@ def test_the_reference_gives_the_right_answer(row):
     op, dtype, arguments, quantity, right = RIGHT[row]
     exact = oracle.eval(op, dtype=dtype, **arguments).reference[quantity]
     np.testing.assert_allclose(np.ravel(exact), right, rtol=3e-16)
+
+
+def test_a_common_offset_that_a_float32_rounding_explains_does_not_fail():
+    op, dtype, arguments, _, _ = RIGHT["mlx-4188"]
+    report = oracle.compare(op, backend="jax", dtype=dtype, inputs=arguments, values_only=True)
+    assert [(each.verdict, each.fails) for each in report.findings] == [("imprecise", False)]
 
 
 @cache

@@ -25,15 +25,15 @@ def writes_into_its_input(input):
 
 
 def wobbles(input):
-    return F.relu(input) * (1 - torch.randint(2, input.shape, generator=NOISE) * 2.0**-23)
+    return F.relu(input) * (1 - torch.randint(2, input.shape, generator=NOISE) * 2.0**-10)
 
 
 def ignores_inplace(input, inplace=False):
     return F.relu(input)
 
 
-def widens(input):
-    return F.relu(input).double()
+def narrows(input):
+    return F.relu(input).half()
 
 
 class SpendsItsMask(torch.autograd.Function):
@@ -55,13 +55,22 @@ class SpendsItsMask(torch.autograd.Function):
         (writes_into_its_input, "modifies its arguments"),
         (wobbles, "not deterministic"),
         (ignores_inplace, "inplace=True"),
-        (widens, "wrong dtype"),
+        (narrows, "wrong dtype"),
         (SpendsItsMask, "a second backward pass"),
     ],
 )
 def test_the_fault_is_found_and_named(function, words):
     report = oracle.compare("relu", function, dtype="float32")
     assert any(words in each.cause for each in report.findings if each.fails), report
+
+
+def test_last_bits_that_vary_and_a_wider_result_are_no_faults():
+    def atomic(input):
+        return (F.relu(input) * (1 - torch.randint(2, input.shape, generator=NOISE) * 2.0**-23)).double()
+
+    report = oracle.compare("relu", atomic, dtype="float32", values_only=True)
+    assert report.passed, report
+    assert any("two calls differ within the tolerance" in each.cause for each in report.findings)
 
 
 def test_a_convention_that_depends_on_the_position_is_shown_and_does_not_fail():

@@ -79,7 +79,7 @@ def test_each_form_has_its_own_slightly_wrong_constant():
 
 def test_a_flushed_subnormal_makes_no_true_kink():
     found = failing(oracle.compare("bce_with_logits", abs_form, dtype="float16"))
-    assert {each.sign for each in found} == {"false-kink"}
+    assert {each.sign for each in found if each.verdict == "wrong"} == {"false-kink"}
 
 
 def test_a_floor_just_under_the_end_of_the_domain_is_a_clamp():

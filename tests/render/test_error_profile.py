@@ -2,8 +2,8 @@ import jax
 import numpy as np
 
 import oracle
+from oracle.checks.comparison import _Comparison
 from oracle.expect.verdict import WRONG
-from oracle.judge.judge import Judge
 from oracle.report.error_profile import BINS, ZERO, bins_of
 
 
@@ -31,12 +31,12 @@ def test_the_close_up_costs_jax_no_compilation(monkeypatch):
         traced.append(input.shape)
         return jax.nn.relu(input)
 
-    def counting(trial, close_up=Judge._close_up):
+    def counting(comparison, close_up=_Comparison._close_up):
         before = len(traced)
-        close_up(trial)
+        close_up(comparison)
         during.append(len(traced) - before)
 
-    monkeypatch.setattr(Judge, "_close_up", counting)
+    monkeypatch.setattr(_Comparison, "_close_up", counting)
     report = oracle.compare("relu", implementation, dtype="float32", framework="jax")
     assert during == [0]
     assert len(report.result().error_profile.close_up.inputs) > 10

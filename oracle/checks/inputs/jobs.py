@@ -11,7 +11,7 @@ from oracle.adapters.tensor_files import read_tensors, reading_source
 from oracle.cases.plan import FIRST_ORDER
 from oracle.checks.inputs.batch import CHUNK, Batch
 from oracle.checks.inputs.chunks import Chunks
-from oracle.checks.inputs.whole import WholeCall, whole_case
+from oracle.checks.inputs.whole import WHOLE, WholeCall, summed_over_chunks, whole_case
 from oracle.errors import OracleError
 from oracle.judge.grader import Grader
 from oracle.judge.judge import Judge
@@ -22,7 +22,7 @@ from oracle.run.job import Done, NotOffered, grader_of, report_of, results_of, t
 from oracle.run.request import Job, Request, listed, resolve_op
 from oracle.run.workers import Isolation
 from oracle.spec.op import Options
-from oracle.spec.quantity import quantities_of
+from oracle.spec.quantity import VALUE, quantities_of
 
 #: Past this many elements, jobs take turns, each in a new worker, so that one batch and one framework are in memory.
 _LARGE = 64 * CHUNK
@@ -81,8 +81,9 @@ def run_batch(job: BatchJob) -> Done:
     modes = [mode for mode in FIRST_ORDER if mode in job.modes]
     judge = Judge(grader, tally, modes)
     if judge.open():
-        whole = None
-        if case := whole_case(batch, judge, options):
+        whole, summed = None, summed_over_chunks(batch, judge, options)
+        if VALUE in summed and batch.overload.stable:
+            case = whole_case(batch, job.dtype, options, summed)
             # The call gets copies, so the originals are let go meanwhile, and read again afterwards.
             divisors = batch.divisors(job.dtype, options)
             del batch
@@ -93,8 +94,9 @@ def run_batch(job: BatchJob) -> Done:
         judge.conclude()
         if whole:
             whole.judge(batch.keys, reading_source(job.inputs) if isinstance(job.inputs, Path) else _NO_FILE)
-        elif batch.size > batch.chunk_size:
-            judge.leave_out("the whole batch in one call", "it was judged in chunks")
+        else:
+            for quantity in summed:
+                tally.leave_out(quantity.name, WHOLE, "it was judged in chunks")
     results = results_of(job, tally, replace(template, runs_on=grader.adapter.runs_on))
     return Done([result for result in results if result.quantity in measured], [])
 

@@ -1,9 +1,7 @@
-"""The one call on a whole batch, for the results that sum over its rows. What it should return is added up by
-chunks.
-"""
+"""The one call on a whole batch, for results that sum over its rows. What is expected is added up by chunks."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,30 +21,28 @@ from oracle.judge.witness import script
 from oracle.report.causes import Cause
 from oracle.report.results import Finding, WorkloadError
 from oracle.spec.case import Case, Regime
-from oracle.spec.dtypes import Array
+from oracle.spec.dtypes import Array, DType
 from oracle.spec.observation import Failure, Reading, Why
 from oracle.spec.op import Options
 from oracle.spec.quantity import COTANGENT, VALUE, Quantity
 
-_WHOLE = "the whole batch in one call"
+WHOLE = "the whole batch in one call"
 #: JAX takes a NumPy array without a copy only if it starts at a multiple of this many bytes.
 _ALIGNMENT = 64
 #: So many of the batch's rows, repeated, stand in for it in the search for a small witness.
 _FEW_ROWS = 4
 
 
-def whole_case(batch: Batch, judge: Judge, options: Options) -> Case | None:
-    """A call on copies of all of the `batch`, or None if no quantity that the `judge` measures sums over its chunks."""
-    overload, dtype = batch.overload, judge.scope.dtype
-    first = batch.case(next(batch.chunks()), dtype, options)
-    summed = [each for each in judge.quantities(first) if first.is_summed(each)]
-    if (
-        not summed
-        or len(first.units) == math.prod(batch.shape)
-        or overload.stable is None
-        or not first.is_summed(VALUE)
-    ):
-        return None
+def summed_over_chunks(batch: Batch, judge: Judge, options: Options) -> list[Quantity]:
+    """The quantities of the `judge` that sum over the `batch`'s rows, if those are more than one chunk."""
+    first = batch.case(next(batch.chunks()), judge.scope.dtype, options)
+    is_chunked = len(first.units) < math.prod(batch.shape)
+    return [each for each in judge.quantities(first) if is_chunked and first.is_summed(each)]
+
+
+def whole_case(batch: Batch, dtype: DType, options: Options, summed: Sequence[Quantity]) -> Case:
+    """A call on copies of all of the `batch`, for the `summed` quantities."""
+    overload = batch.overload
     arrays = {k: _aligned(x, dtype.numpy if overload.tensors[k].real else np.int64) for k, x in batch.tensors.items()}
     frozen = frozenset(arrays) - {each.arg for each in summed}
     arrays[COTANGENT] = np.ones((), dtype.numpy)
@@ -94,11 +90,11 @@ class WholeCall:
         for quantity, result in self._results.items():
             total, findings = self._totals.get(quantity), tally.account(quantity.name).findings
             if total is None or self._count < len(self._divisors):
-                tally.leave_out(quantity.name, _WHOLE, "some of its chunks were not judged")
+                tally.leave_out(quantity.name, WHOLE, "some of its chunks were not judged")
             elif isinstance(result, Failure) and (
                 result.why in (Why.REFUSED, Why.ABSENT) or np.isnan(total.exact).any()
             ):
-                tally.leave_out(quantity.name, _WHOLE, result.message)
+                tally.leave_out(quantity.name, WHOLE, result.message)
             elif not findings.has(Verdict.WRONG) and (found := self._fault(quantity, result, total)):
                 symptom, finding = found
                 if not (findings.has(symptom.verdict) or self._few_rows_show(quantity, symptom)):
