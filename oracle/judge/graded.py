@@ -1,5 +1,6 @@
 """One result of one call, graded."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,6 +9,7 @@ import numpy as np
 
 from oracle.cases.scope import Scope
 from oracle.expect.tolerance import IMPRECISE_ROUNDINGS, Expected, Norms, extreme_numbers, grade
+from oracle.expect.truth import ANY_FINITE
 from oracle.expect.verdict import CONVENTION, GRADES, IMPRECISE, WRONG, Verdict
 from oracle.judge.symptoms import Traits, read_causes
 from oracle.report.causes import CAUSES, Cause
@@ -106,17 +108,21 @@ class Numbers:
         return np.asarray(close | (self.observed == other) | (np.isnan(self.observed) & np.isnan(other)))
 
     def norms(self, as_stored: Array | None = None, observed: Array | None = None) -> Norms:
-        """The norms of the result, or of another `observed` one, over the elements that have one finite answer.
+        """The norms of the result, or of another `observed` one, over the elements that have a finite answer.
 
-        The correctly rounded result is rounded from `as_stored`, if the op has such intermediates.
+        Where several answers are defensible, the error is the distance from the nearest. The correctly rounded result
+        is rounded from `as_stored`, if the op has such intermediates.
         """
         exact, observed = self.expected.exact, self.observed if observed is None else observed
+        offset, radius = self.expected.open_offset, self.expected.open_radius
         size = np.abs(exact) if self.expected.magnitude is None else self.expected.magnitude
         # A result below float32's range may be flushed in any dtype.
         counts = (size <= self.dtype.max) & ((size >= DType.FLOAT32.tiny) | (observed != 0) | (size == 0))
-        counts &= np.isfinite(observed) & (self.grades != CONVENTION) & (self.expected.open_radius == 0)
-        arrays = (observed, exact, self.dtype.round(exact if as_stored is None else as_stored), size)
+        counts &= np.isfinite(observed) & ~self.unsettled & (radius < math.sqrt(ANY_FINITE))
         with np.errstate(all="ignore"):
+            if radius.any():
+                observed = observed - np.clip(observed - exact, offset - radius, offset + radius)
+            arrays = (observed, exact, self.dtype.round(exact if as_stored is None else as_stored), size)
             return Norms.of(*(each.ravel() if counts.all() else each[counts] for each in arrays))
 
 

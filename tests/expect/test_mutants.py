@@ -1,4 +1,4 @@
-"""Every check can fail. A sound implementation of each op is spoilt mechanically, which bounds each tolerance from
+"""Every check can fail. A sound result of each op is spoilt mechanically, which bounds each tolerance from above.
 above.
 
 The sound one returns the exact result, rounded once to the dtype. It runs on a seeded fresh batch, far smaller than a
@@ -54,9 +54,14 @@ MUTANTS = {
 }
 
 
-def batch(overload, dtype, **options):
+def reduces(overload):
+    return "reduction" in overload.options and not overload.backward
+
+
+def batch(overload, dtype, reduction="none"):
     plan = Plan(Scope(overload, dtype))
     sampler = plan.sampler("mutants", width=3)
+    options = {"reduction": reduction} if reduces(overload) else {}
     count = UNITS if overload.ranks.stop > 1 else 1
     units = training_units(replace(sampler, options={**sampler.options, **options}), Regime.FRESH, count)
     return plan.case(units, overload.batch(count), modes=FIRST_ORDER, regime=Regime.FRESH, frozen=plan.untrained)
@@ -90,7 +95,7 @@ def test_each_mutant_fails_and_the_sound_result_does_not(op):
     assert not missed
 
 
-REDUCING = {name: op for name, op in OPS.items() if "reduction" in op.overloads[0].options}
+REDUCING = {name: op for name, op in OPS.items() if reduces(op.overloads[0])}
 
 
 @pytest.mark.parametrize("op", REDUCING.values(), ids=list(REDUCING))

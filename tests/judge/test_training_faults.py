@@ -58,10 +58,14 @@ TOKENS = {"input": np.ones((8192, 1)), "linear_weight": np.zeros((2, 1)), "targe
 @pytest.mark.parametrize(
     ("op", "kernel", "settings"),
     [
-        ("cross_entropy", streamed, {"dtype": "float32", "order": 0, "limits": {**ROWS, "form": "indices"}}),
-        ("cross_entropy_z_loss", padded_lanes, {"dtype": "bfloat16", "order": 0}),
-        ("cross_entropy", micro_batches, {"dtype": "bfloat16", "order": 0, "limits": {**ROWS, "form": "indices"}}),
-        ("jsd_loss", narrow_teacher, {"dtype": "bfloat16", "order": 0}),
+        ("cross_entropy", streamed, {"dtype": "float32", "values_only": True, "limits": {**ROWS, "form": "indices"}}),
+        ("cross_entropy_z_loss", padded_lanes, {"dtype": "bfloat16", "values_only": True}),
+        (
+            "cross_entropy",
+            micro_batches,
+            {"dtype": "bfloat16", "values_only": True, "limits": {**ROWS, "form": "indices"}},
+        ),
+        ("jsd_loss", narrow_teacher, {"dtype": "bfloat16", "values_only": True}),
         ("linear_cross_entropy", chunked, {"dtype": "bfloat16", "order": 1, "inputs": {**TOKENS, "reduction": "sum"}}),
     ],
     ids=lambda each: getattr(each, "__name__", ""),

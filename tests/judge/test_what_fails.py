@@ -10,7 +10,8 @@ import oracle
 
 
 def check(op, function, **settings):
-    return oracle.compare(op, function, **{"dtype": "float32", "order": 1, **settings})
+    order = {} if settings.get("values_only") else {"order": 1}
+    return oracle.compare(op, function, **{"dtype": "float32", **order, **settings})
 
 
 def findings(report):
@@ -32,7 +33,7 @@ def test_a_lossy_kernel_fails_with_its_figures_and_its_twin_passes():
     finding = failing(check("bce_with_logits", in_bfloat16, **settings))[0]
     assert (finding.verdict, finding.regime, finding.allowed) == ("lossy", "converged", 2**-7)
     assert finding.error > 0.1
-    assert "float32" in finding.remedy
+    assert ".float()" in finding.remedy
     assert len(finding.args["input"]) == 1
     assert check("bce_with_logits", in_float32, **settings).exit_code == 0
 
@@ -41,22 +42,29 @@ def test_an_extreme_finding_has_its_onset_and_fails_only_when_strict_or_asked_fo
     def squared(input):
         return input / (1 + (input * input).sqrt())
 
-    report = check("softsign", squared, order=0)
+    report = check("softsign", squared, values_only=True)
     (finding,) = (each for each in findings(report) if each.verdict == "wrong")
     assert report.exit_code == 0
     assert finding.extreme
     assert 1e19 < finding.onset < 1e21
-    assert check("softsign", squared, order=0, strict=True).exit_code == 1
-    assert check("softsign", squared, order=0, limits={"range": [-1e30, 1e30]}).exit_code == 1
+    assert check("softsign", squared, values_only=True, strict=True).exit_code == 1
+    assert check("softsign", squared, values_only=True, limits={"range": [-1e30, 1e30]}).exit_code == 1
 
 
 def test_order_1_settles_a_wrong_second_derivative():
-    def frozen_gate(input):
-        gate = torch.sigmoid(input)
-        return F.silu(input).detach() + (gate * (1 + input * (1 - gate))).detach() * (input - input.detach())
+    class Silu(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x, torch.sigmoid(x))
+            return F.silu(x)
 
-    assert {each.settled_by for each in failing(check("silu", frozen_gate, order=2))} == {("--order 1",)}
-    assert check("silu", frozen_gate).exit_code == 0
+        @staticmethod
+        def backward(ctx, grad):
+            x, gate = ctx.saved_tensors
+            return grad * gate * (1 + x * (1 - gate))
+
+    assert {each.settled_by for each in failing(check("silu", Silu, order=2))} == {("--order 1",)}
+    assert check("silu", Silu).exit_code == 0
 
 
 def hard_only(input, target):
@@ -89,9 +97,9 @@ def small(input):
     ],
 )
 def test_a_finding_names_the_limit_that_settles_it(op, function, limit, limits):
-    found = failing(check(op, function, order=0))
+    found = failing(check(op, function, values_only=True))
     assert any(f"--limit {limit}" in " ".join(each.settled_by) for each in found), found
-    settled = check(op, function, order=0, limits=limits)
+    settled = check(op, function, values_only=True, limits=limits)
     assert settled.exit_code == 0, settled
 
 
@@ -108,12 +116,12 @@ def test_a_mean_must_leave_out_the_rows_that_it_ignores():
     def counts_them(input, target):
         return F.nll_loss(input, target, reduction="none").mean()
 
-    assert check("nll_loss", counts_them).exit_code == 1
-    assert check("nll_loss", lambda input, target: F.nll_loss(input, target)).exit_code == 0
+    assert check("nll_loss", counts_them, limits={"ndim": 2}).exit_code == 1
+    assert check("nll_loss", lambda input, target: F.nll_loss(input, target), limits={"ndim": 2}).exit_code == 0
 
 
 def test_an_option_is_tried_over_its_whole_domain():
-    (finding, *_) = failing(check("elu", lambda input, alpha=1.0: F.elu(input, abs(alpha)), order=0))
+    (finding, *_) = failing(check("elu", lambda input, alpha=1.0: F.elu(input, abs(alpha)), values_only=True))
     assert finding.args["alpha"] < 0
 
 
@@ -123,7 +131,7 @@ def test_an_activation_gets_a_large_tensor():
         result.view(-1)[1 << 21 :] = 0
         return result
 
-    assert [each.sign for each in failing(check("silu", first_blocks, order=0))] == ["large-tensor"]
+    assert [each.sign for each in failing(check("silu", first_blocks, values_only=True))] == ["large-tensor"]
 
 
 def test_a_backward_stable_result_is_not_wrong():
