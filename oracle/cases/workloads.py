@@ -25,6 +25,8 @@ _NARROW, _WIDE = 129, (1 << 17) + 131
 _WIDE_ROWS = 7
 #: The longest masked run, which is a whole tile of any kernel.
 _TILE = 1 << 15
+#: In this regime, the numeric options and the optional tensors are switched on.
+_WITH_OPTIONS = Regime.MID_TRAINING
 #: The cotangent of a reduced float16 loss.
 LOSS_SCALE = 1024.0
 
@@ -47,7 +49,13 @@ def _sampler(plan: Plan, regime: Regime, width: int, sizes: Mapping[str, int]) -
     # Training has a layer's weights and a mask, even where a call may go without them.
     usual = [name for name, each in plan.overload.tensors.items() if each.role in (Role.TRAINED, Role.MASK)]
     passed = {name: True for name in usual if name in plan.toggles}
-    return replace(plan.sampler(f"{regime} {width}", passed, width), chosen_sizes=chosen)
+    sampler = plan.sampler(f"{regime} {width}", passed, width)
+    if regime is _WITH_OPTIONS:
+        options = plan.overload.options
+        numeric = plan.on([name for name in plan.toggles if name not in options or options[name].domain], 0)
+        with_options = plan.sampler(f"{regime} {width}", numeric, width)
+        sampler = with_options if plan.valid(with_options) else sampler
+    return replace(sampler, chosen_sizes=chosen)
 
 
 def _many_units(plan: Plan, sampler: Sampler, regime: Regime) -> Iterator[Case]:
@@ -65,7 +73,8 @@ def _many_units(plan: Plan, sampler: Sampler, regime: Regime) -> Iterator[Case]:
     if is_reducible:
         # The reference's gradients of many rows are expensive, so they are asked for only once.
         yield replace(_workload(plan, units, regime), modes=(Mode.VALUE,) if overload.main.core else FIRST_ORDER)
-    case = _workload(plan, replace(units, options=plan.scope.options()), regime)
+    reduced = {name: value for name, value in plan.scope.options().items() if name == "reduction"}
+    case = _workload(plan, replace(units, options={**units.options, **reduced}), regime)
     sums = overload.ranks.stop > 1 and any(map(case.is_summed, case.quantities))
     yield replace(case, copies=min(TOKENS, 16 * overload.widest) // count or 1) if sums else case
 
@@ -84,7 +93,7 @@ def _padded(sampler: Sampler, units: Units) -> Units:
 def _wide_rows(plan: Plan, sampler: Sampler, regime: Regime, turn: int) -> Case:
     units = training_units(sampler, regime, _WIDE_ROWS, _labels_at_block_edges(sampler, turn))
     main = plan.overload.main
-    if main.masked and len(main.core) == 1 and main.name not in plan.scope.pins:
+    if main.masked and len(main.core) == 1 and main.name not in plan.scope.pins and regime is not _WITH_OPTIONS:
         units = _with_masked_tiles(units)
     return _workload(plan, units, regime)
 
