@@ -95,7 +95,8 @@ def _with_zero_weight(plan: Plan, case: Case) -> Case:
 def _with_far_factors(plan: Plan) -> Iterator[Case]:
     """Tiny weights and cotangents, then vast ones: they meet any clamp, epsilon or narrow cast."""
     half = plan.scope.dtype is DType.FLOAT16
-    gains = (2.0**-7, 32) if half else (2.0**-16, 2.0**14)
+    # The largest of each is then this. 2^16 is the usual first loss scale, and just more than float16 holds.
+    gains = (2.0**-6, 128) if half else (2.0**-15, 2.0**16)
     for gain, reduction in zip(gains, itertools.cycle(plan.reductions()), strict=False):
         sampler = plan.sampler(gain, {**plan.on(plan.toggles, 0), **reduction}, width=4)
         keys = [each.name for each in sampler.tensors if each.factor and each.name not in plan.scope.pins]
@@ -103,4 +104,5 @@ def _with_far_factors(plan: Plan) -> Iterator[Case]:
         keys += [COTANGENT] * (not (half or plan.overload.output or plan.overload.backward))
         if keys and plan.valid(sampler):
             case = plan.shaped(sampler, plan.overload.batch(6))
-            yield case.updated({key: case.arrays[key] * gain for key in keys})
+            shares = {key: case.arrays[key] / (np.abs(case.arrays[key]).max() or 1) for key in keys}
+            yield case.updated({key: plan.scope.dtype.round(gain * share) for key, share in shares.items()})

@@ -16,6 +16,8 @@ from oracle.spec.units import Units, column, described
 
 Choice: TypeAlias = Mapping[str, Array]
 Pool: TypeAlias = Callable[[Interval, DType, Sequence[float]], Array]
+#: A size near the largest ordinary one, which float16 holds too.
+_FAR = 3 * 2.0**13
 
 
 def _domain(tensor: Tensor) -> Interval:
@@ -69,7 +71,9 @@ def _row_edges(sampler: Sampler, pool: Pool) -> Iterator[Choice]:
             standing = np.full((len(own), math.prod(core)), plain)
             standing[:, spot] = own
             yield {tensor.name: standing.reshape(-1, *core)}
-        few = column(own[:: 1 if pool is values.edges else 3], sampler.ordinary(tensor, 1))
+        # The far ends of what is ordinary lie beyond a finite stand-in for -inf, such as -10,000.
+        far = values.within(domain, sampler.scope.dtype, [-_FAR, _FAR])
+        few = column(np.append(own, far) if pool is values.edges else own[::3], sampler.ordinary(tensor, 1))
         steps = rng.integers(-2, 1, (len(few), *core))
         with np.errstate(over="ignore"):
             yield {tensor.name: few + steps * (tensor.relative_to is not None)}

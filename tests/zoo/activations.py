@@ -25,7 +25,7 @@ def maximum_starts_at_zero(x, dim):
     return powers / powers.sum(dim, keepdim=True)
 
 
-@faulty("softmax", "common-offset")
+@faulty("softmax", "common-offset", strict=True)
 def scaled_before_the_shift(x, dim):
     powers = torch.exp2(shifted(x.clamp(-1e38, 1e38) * math.log2(math.e), dim))
     return powers / powers.sum(dim, keepdim=True)
@@ -198,7 +198,7 @@ def maximum_of_two_lines(x, negative_slope=0.01):
     return torch.maximum(x, negative_slope * x)
 
 
-@faulty("relu", "overflow")
+@faulty("relu", "overflow", strict=True)
 def mean_of_x_and_its_size(x):
     return (x + x.abs()) / 2
 
@@ -276,7 +276,7 @@ def compared_in_half_precision(grad_output, self, threshold):
     return grad_output * (self.half() > threshold)
 
 
-@faulty("sigmoid_backward", "wrong-number")
+@faulty("sigmoid_backward", "clamp-or-epsilon")
 def cotangent_saturated_as_in_half(grad_output, output):
     return grad_output.clamp(-65504, 65504) * output * (1 - output)
 

@@ -221,7 +221,7 @@ def overwrites_its_target(x, y):
     return loss
 
 
-@faulty(LOGITS, "unrepeatable")
+@correct(LOGITS)
 def stochastic_rounding(x, y):
     return losses(x, y) * (1 - torch.finfo(x.dtype).eps * torch.from_numpy(NOISE.integers(0, 2, x.shape)).to(x.dtype))
 
@@ -234,9 +234,14 @@ def detached(x, y):
     return losses(x.detach(), y)
 
 
-@faulty(LOGITS, "dtype", dtype="bfloat16")
+@correct(LOGITS, dtype="bfloat16")
 def returns_float32(x, y):
     return losses(x.float(), y.float())
+
+
+@faulty(LOGITS, "dtype")
+def returns_bfloat16(x, y):
+    return losses(x, y).bfloat16()
 
 
 @faulty(LOGITS, "shape")

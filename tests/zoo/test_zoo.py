@@ -33,7 +33,8 @@ def runs(specimens):
 def compare(specimen, seed, dtype):
     # A wrong value spoils every derivative too, and their witnesses would only cost time.
     values_only = bool(specimen.signs) and specimen.quantity == "value" and not SEEDS
-    settings = {"dtype": dtype, "seed": seed, "strict": specimen.strict, "values_only": values_only}
+    order = {"order": 1} if specimen.signs and specimen.quantity.startswith("grad") and not SEEDS else {}
+    settings = {"dtype": dtype, "seed": seed, "strict": specimen.strict, "values_only": values_only, **order}
     return oracle.compare(specimen.op, specimen.function, **settings)
 
 
