@@ -81,7 +81,7 @@ def lacks_overload(trial: Trial, others: Sequence[Trial], *, is_first: bool) -> 
         own_options = set(overload.optional).difference(*(each.case.overload.optional for each in others))
         if overload.selectors or isinstance(result, Reading) or own_options & trial.adapter.offer.accepts:
             return False
-    if trial.fits and not _ignores_fractions(trial, working):
+    if trial.fits and not _misreads_probabilities(trial, working):
         return False
     path, usual = _path_of(trial), _path_of(working).ran
     if isinstance(result, Reading):
@@ -98,17 +98,25 @@ def _places(instructions: set[tuple[CodeType, int]]) -> set[object]:
     return {(code, positions[code][offset // 2]) for code, offset in instructions}
 
 
-def _ignores_fractions(trial: Trial, working: Trial) -> bool:
-    """Whether it casts probabilities to the integers that the `working` overload takes, and so reads them all as 0."""
-    case, integers = trial.case, working.case.overload.tensors
-    names = [name for name in case.tensors if case.overload.tensors[name].real and name in integers]
-    halved = {name: case.arrays[name] / 2 for name in names if not integers[name].real}
-    other = trial.adapter.sample(case.updated(halved)) if halved else None
-    return isinstance(other, Reading) and isinstance(trial.result, Reading) and _same(other, trial.result)
+def _misreads_probabilities(trial: Trial, working: Trial) -> bool:
+    """Whether one-hot probabilities give another result than the class indices that they stand for.
 
-
-def _same(first: Reading, second: Reading) -> bool:
-    return np.array_equal(first.values, second.values)
+    A function for indices that is handed probabilities may cast them, or read their memory as labels, with no error.
+    """
+    soft, hard = trial.case, working.case
+    name = soft.overload.labels.name if soft.overload.labels else ""
+    if name not in hard.tensors or hard.overload.tensors[name].real or soft.batch != hard.batch:
+        return False
+    probabilities = soft.units.arrays[name]
+    labels = np.arange(len(probabilities)) % probabilities.shape[-1]
+    one_hot = soft.units.updated({name: np.eye(probabilities.shape[-1])[labels]})
+    indices = hard.units.updated({**{x: y for x, y in soft.units.tensors.items() if x in hard.tensors}, name: labels})
+    first = trial.adapter.sample(soft.with_units(one_hot, soft.batch))
+    second = working.adapter.sample(hard.with_units(indices, hard.batch))
+    if not (isinstance(first, Reading) and isinstance(second, Reading)):
+        return False
+    # The margin is for 16 bits.
+    return first.array.shape != second.array.shape or not np.allclose(first.values, second.values, 0.03, 0.01)
 
 
 def _is_own_code(module: str | None) -> bool:

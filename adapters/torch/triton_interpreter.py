@@ -92,6 +92,7 @@ def interpreted_libdevice() -> Iterator[None]:
     from unittest.mock import patch
 
     import triton.language as tl
+    from triton.language.extra import libdevice
     from triton.runtime import interpreter
 
     aliases = {"rint": "round", "finitef": "isfinite", "isfinited": "isfinite", "normcdf": "ndtr", "dividef": "div"}
@@ -112,7 +113,7 @@ def interpreted_libdevice() -> Iterator[None]:
     def with_functions(self: Any, rewrite: Any = interpreter.InterpretedFunction.rewrite) -> Any:
         kernel = rewrite(self)
         for name in kernel.__code__.co_names:
-            owners = (vars(tl.extra.libdevice), vars(tl.extra.cuda.libdevice), kernel.__globals__)
+            owners = (vars(libdevice), vars(tl.extra.cuda.libdevice), kernel.__globals__)
             for owner in (x for x in owners if str(getattr(x.get(name), "__module__", "")).endswith(".libdevice")):
                 stack.callback(owner.__setitem__, name, owner[name])
                 owner[name] = lambda *args, name=owner[name].__name__: apply(name, *args)

@@ -43,6 +43,10 @@ def truncates(x, y):
     return picked(x, y.reshape(-1)[: len(x)].long())
 
 
+def reads_memory(x, y):
+    return -(x.log_softmax(1) * (torch.arange(x.shape[1]) == y.reshape(-1)[: len(x), None])).sum(1)
+
+
 def mistyped(x, y):
     if y.is_floating_point():
         return -(y * x.logsoftmax(1)).sum(1)
@@ -87,7 +91,7 @@ def offered(function, op="cross_entropy"):
 @pytest.mark.parametrize(
     "function",
     [
-        *(picked, asserts, raises, flattens, falls_through, truncates, jitted),
+        *(picked, asserts, raises, flattens, falls_through, truncates, reads_memory, jitted),
         optax.softmax_cross_entropy_with_integer_labels,
     ],
 )
