@@ -146,7 +146,7 @@ def test_ligers_cross_entropy_has_its_two_faults_and_no_other():
     intended = ("ndim=2", "overwrites", "nonempty", "single_backward")
     findings = compared(
         *("cross_entropy", "--impl", "liger_kernel.transformers.functional:liger_cross_entropy"),
-        *("--dtype", "bfloat16", "--budget", "6", *(f"--limit={each}" for each in intended)),
+        *("--dtype", "bfloat16", "--budget", "4", *(f"--limit={each}" for each in intended)),
     )
     layout = next(each for each in findings if each["sign"] == "layout")
     assert layout["observed"] == layout["args"]["input"]

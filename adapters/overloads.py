@@ -121,7 +121,7 @@ def _misreads_probabilities(trial: Trial, working: Trial) -> bool:
 
 def _is_own_code(module: str | None) -> bool:
     package = (module or "oracle").partition(".")[0]
-    return package not in (*registered(), "jaxlib", "oracle", *sys.stdlib_module_names)
+    return package not in (*registered(), "jaxlib", "ml_dtypes", "oracle", "triton", *sys.stdlib_module_names)
 
 
 def _path_of(trial: Trial) -> _Path:

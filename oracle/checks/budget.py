@@ -4,8 +4,9 @@ A slow implementation gets every kind of case, at a smaller size. A quick one is
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -28,15 +29,17 @@ _TELLING_SECONDS = 0.02
 _PROBES = (1 << 5, 1 << 8, 1 << 11, 1 << 14)
 #: About how many passes over the widest rows the cases make, and the share of the budget that those may take.
 _WIDE_PASSES, _WIDE_SHARE = 64, 0.2
+#: The share of the budget that one candidate for a witness may take.
+_WITNESS_SHARE = 0.1
 _NARROWEST, _WIDEST = 33, 1 << 18
 
 
 @dataclass(frozen=True)
 class Prices:
-    """The seconds that one forward or backward pass takes: for the call, for each unit, and for each element."""
+    """The seconds that one forward or backward pass takes: for the call, for each row, and for each element."""
 
     call: float = 0
-    unit: float = 0
+    row: float = 0
     element: float = 0
 
 
@@ -56,7 +59,9 @@ class Budget:
         self._prices = _measured(judge) if seconds else Prices()
         self._largest: list[tuple[int, int]] = []
         self._dropped = 0
-        affordable = _WIDE_SHARE * self._seconds / _WIDE_PASSES / self._prices.element if self._prices.element else 0
+        self._rows = WeakKeyDictionary[Case, float]()
+        is_priced = self._prices.element and judge.scope.overload.main.core
+        affordable = _WIDE_SHARE * self._seconds / _WIDE_PASSES / self._prices.element if is_priced else 0
         #: The widest row that it affords, one past a power of two. 0 if it affords every row.
         self.widest = max(_NARROWEST, (1 << int(math.log2(affordable + 1))) + 1) if 0 < affordable < _WIDEST else 0
 
@@ -84,6 +89,10 @@ class Budget:
         self._dropped += not fits
         return fits
 
+    def allows_witness(self, case: Case) -> bool:
+        """Whether the search for a witness may try the `case`, which it may have made larger than any planned one."""
+        return self._cost(case, case.count) <= max(_WITNESS_SHARE * self._seconds, self._cost(case, FEWEST_UNITS))
+
     def report(self) -> None:
         """Record what was scaled down."""
         parts = []
@@ -105,7 +114,17 @@ class Budget:
         # Each derivative makes a forward pass of its own, and one more pass for each order.
         passes = sum(1 + each.mode.order for each in self._judge.quantities(case))
         passes *= {Variant.REPEATED: 2, Variant.AMONG_OTHERS: 2}.get(case.variant, 1)
-        return passes * (calls * prices.call + count * (prices.unit + case.units.width * prices.element))
+        per_unit = prices.row * self._rows_per_unit(case) + prices.element * case.units.width
+        return passes * (calls * prices.call + count * per_unit)
+
+    def _rows_per_unit(self, case: Case) -> float:
+        """Kernels take even a pointwise op row by row, in the shape that the declared limits give the `case`."""
+        if case.overload.main.core:
+            return 1
+        if case not in self._rows:
+            batch = (self._judge.scope.fit(case) or case).batch
+            self._rows[case] = 1 / max(batch[-1], 1) if len(batch) > 1 else 0
+        return self._rows[case]
 
     def _within(self, case: Case, seconds: float) -> Case:
         if self._cost(case, case.count) <= seconds:
@@ -138,36 +157,41 @@ def _largest(holds: Callable[[float], bool], limit: float) -> float:
 
 
 def _measured(judge: Judge) -> Prices:
-    plan = Plan(judge.scope)
-    overload, narrow = plan.overload, plan.scope.width(3)
-
-    def probes(cases: Iterator[Case]) -> tuple[Case | None, float]:
-        last: tuple[Case | None, float] = (None, 0)
-        for case in filter(None, map(judge.scope.fit, cases)):
-            if (seconds := _seconds_a_pass(judge, case)) is None:
-                break
-            last = case, seconds
-            if seconds > _TELLING_SECONDS + 2 * base:
-                break
-        return last
-
-    def repeated(count: int, width: int) -> Case:
-        units = plan.sampler("prices", width=width).units(2)
-        return plan.case(units.take(np.arange(count) % 2), overload.batch(count))
-
-    base = 0.0
+    """From the smallest call, one of many rows, and one of a long row."""
+    plan, overload = Plan(judge.scope), judge.scope.overload
     if overload.whole:
         # Its sizes are its own, and only the number of its calls can be cut.
-        return Prices(probes(iter([plan.plain()]))[1])
-    small, base = probes(iter([repeated(1, 3)]))
-    long, for_long = probes(repeated(count, 3) for count in _PROBES if overload.ranks.stop > 1)
-    wide, for_wide = probes(repeated(1, width) for width in _PROBES if overload.main.core and width <= overload.widest)
+        return Prices(_probed(judge, [plan.plain()])[1])
+
+    def probe(rows: int, width: int) -> Case:
+        batch = overload.batch(rows) if overload.main.core else (rows, width) if rows > 1 else overload.batch(width)
+        units = plan.sampler("prices", width=width).units(2)
+        return plan.case(units.take(np.arange(math.prod(batch)) % 2), batch)
+
+    small, base = _probed(judge, [probe(1, 3)])
     if small is None:
         return Prices()
+    has_rows = overload.ranks.stop > 1 if overload.main.core else 2 in overload.ranks
+    step = plan.scope.limits.width or plan.scope.limits.multiple
+    tall, for_tall = _probed(judge, (probe(rows, max(3, step)) for rows in _PROBES if has_rows), base)
+    wide, for_wide = _probed(judge, (probe(1, width) for width in _PROBES if width <= overload.widest), base)
     element = max(0, for_wide - base) / (wide.size - small.size) if wide and wide.size > small.size else 0
-    unit = max(0, for_long - base) / (long.count - small.count) if long and long.count > small.count else 0
-    unit = max(0, unit - narrow * element)
-    return Prices(max(0, base - small.count * unit), unit, element)
+    row = 0.0
+    if tall and (rows := tall.count if overload.main.core else math.prod(tall.batch[:-1])) > 1:
+        row = max(0, for_tall - base - (tall.size - small.size) * element) / (rows - 1)
+    return Prices(max(0, base - row), row, element)
+
+
+def _probed(judge: Judge, cases: Iterable[Case], base: float = 0) -> tuple[Case | None, float]:
+    """The first of the growing `cases` that takes clearly longer than `base` seconds, or the last; and its time."""
+    last: tuple[Case | None, float] = (None, 0)
+    for case in filter(None, map(judge.scope.fit, cases)):
+        if (seconds := _seconds_a_pass(judge, case)) is None:
+            break
+        last = case, seconds
+        if seconds > _TELLING_SECONDS + 2 * base:
+            break
+    return last
 
 
 def _seconds_a_pass(judge: Judge, case: Case) -> float | None:

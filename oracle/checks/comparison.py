@@ -66,6 +66,7 @@ def run_job(job: Job, observer: Callable[[Graded], None] | None = None) -> Done:
             is_lead = job.lead or (bool(declared) and DType.FLOAT32 not in declared)
             seconds = job.budget or (None if job.is_built_in else usual_seconds(grader.adapter))
             budget = Budget(judge, seconds and seconds / len(graders))
+            grader.affords = budget.allows_witness
             comparison = _Comparison(judge, template, is_lead, budget)
             if whole := judge.scope.overload.whole:
                 comparison.run_whole(whole, is_definition=job.checks_itself)

@@ -53,6 +53,8 @@ class Grader:
     like: Adapter | None = None
     #: From a witness to the step at fault, where the implementation's code can be traced.
     blame: Callable[[Graded, "Grader"], Blame | None] | None = None
+    #: Whether there is time to try a case as a witness.
+    affords: Callable[[Case], bool] = lambda case: True
     _last: Expectations | None = field(default=None, init=False)
 
     def expectations(self, case: Case) -> Expectations:

@@ -279,7 +279,7 @@ class Shrinker:
         is_compiled &= not case.overload.screens_itself
         if self._tries <= 0 or (is_new and len(self._shapes) >= self._most_shapes):
             return False
-        if is_compiled and self._screened_shapes <= 0:
+        if (is_compiled and self._screened_shapes <= 0) or not self._grader.affords(case):
             return False
         self._shapes.add(shape)
         self._screened_shapes -= is_compiled

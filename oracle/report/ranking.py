@@ -22,6 +22,8 @@ _VAGUE = (Cause.MISMATCH, Cause.SLIGHT, Cause.SATURATION)
 _DOUBLINGS = 8
 #: So many numbers of each tensor tell how ordinary it is.
 _SAMPLE = 64
+#: A witness that cannot be shrunk below this many elements needs a rarer input than any small one does.
+_LARGE = 4096
 #: Exceptions count as one cause if their messages start alike, since the rest often holds shapes.
 _MESSAGE_START = 40
 
@@ -154,14 +156,17 @@ def _importance(finding: Finding) -> tuple[Any, ...]:
 
 
 def _plainness(result: Result, finding: Finding) -> tuple[Any, ...]:
-    """A sort key among equals. Plain calls come first, then low orders, large losses of signal and ordinary numbers.
+    """A sort key among equals. Small, plain calls come first, then low orders, large losses and ordinary numbers.
 
     float32 breaks a tie, as the dtype that people know best.
     """
     samples = (itertools.islice(_numbers(value), _SAMPLE) for value in finding.args.values())
     numbers = [finding.onset] if finding.onset else itertools.chain(*samples)
     doublings = max((abs(math.log2(abs(each))) for each in numbers if each and math.isfinite(each)), default=0)
+    shapes = (value.get("shape", ()) for value in finding.args.values() if isinstance(value, dict))
+    is_large = any(math.prod(shape) > _LARGE for shape in shapes)
     return (
+        is_large and finding.verdict is Verdict.WRONG,
         len(finding.needs) - len(_overload_needs(finding)),
         list(Mode).index(mode_of(result.quantity)),
         -(finding.error or 0) / (finding.allowed or 1),
