@@ -15,19 +15,25 @@ from oracle.spec.op import Op, Overload
 
 
 class Backend(ABC):
+    """A library, or a user's function, that implements some of the ops."""
+
     name: str
     #: The module that it cannot run without, and the command that installs it.
     requires: tuple[str, str] | None = None
 
     @abstractmethod
     def offers(self, op: Op) -> bool:
-        """Without importing its framework."""
+        """Whether it implements the `op`. This must not import its framework."""
 
     @abstractmethod
     def adapter(self, op: Op, overload: Overload, device: str | None) -> Adapter | None:
-        """None if it lacks the overload. `device` is "cpu" or "cuda", or None if the user named none."""
+        """The adapter for one `overload` of the `op`, or None if it lacks that overload.
+
+        `device` is "cpu" or "cuda", or None if the user named none.
+        """
 
     def check_installed(self) -> None:
+        """Raise `OracleError` with the install command if the module that it `requires` is missing."""
         if self.requires and importlib.util.find_spec(self.requires[0]) is None:
             raise OracleError(f"the {self.name} backend needs {self.requires[0]}; install it: {self.requires[1]}")
 

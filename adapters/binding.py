@@ -16,7 +16,10 @@ class Binding:
     pins: Options = field(default_factory=dict)
 
     def callee(self, overload: Overload, imports: str) -> Callee:
-        """A function that lacks `reduction` gets a plain mean or sum around it, unless that option is pinned."""
+        """The expression as a function of the `overload`'s arguments. `imports` is the source that it needs first.
+
+        A function that lacks `reduction` gets a plain mean or sum around it, unless that option is pinned.
+        """
         expression = _as_installed(self.expression, imports)
         used = {node.id for node in ast.walk(ast.parse(expression)) if isinstance(node, ast.Name)}
         # A binding is for one overload, so it has whichever option chooses that overload.

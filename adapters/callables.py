@@ -1,4 +1,4 @@
-"""The shapes that users' callables come in, each made a plain function with a signature."""
+"""The kinds of callables that users have, each made a plain function with a signature."""
 
 import dis
 import inspect
@@ -20,6 +20,8 @@ _CONSTRUCT = """def construct(cls, names):
 
 @dataclass(frozen=True)
 class Plain:
+    """A callable as a function of an op's arguments."""
+
     loaded: Loaded
     #: None if it has none, and then it is taken to be the torch function's.
     signature: Signature | None
@@ -28,11 +30,13 @@ class Plain:
 
 
 def named(signature: Signature | None) -> list[Parameter]:
+    """The parameters of the `signature`, without *args and **kwargs."""
     parameters = signature.parameters.values() if signature else ()
     return [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
 
 
 def plain(loaded: Loaded) -> Plain:
+    """The `loaded` function, class, module or operator as a plain function."""
     function = loaded.value
     owner: Any = function if isinstance(function, type) else getattr(function, "__self__", None)
     if isinstance(owner, type) and hasattr(owner, "apply") and hasattr(owner, "backward"):
@@ -67,7 +71,7 @@ def _autograd_function(loaded: Loaded, cls: Any) -> Plain:
 
 
 def _module_class(loaded: Loaded) -> Plain:
-    """Each option goes to whichever names it: the constructor, or else the call."""
+    """A function that builds the class and calls it. An option goes to the constructor if that names it."""
     cls = loaded.value
     options = {each.name: each.replace(kind=each.KEYWORD_ONLY) for each in named(signature_of(cls))}
     call = list(inspect.signature(getattr(cls, "forward", cls.__call__)).parameters.values())[1:]
@@ -81,7 +85,7 @@ def _module_class(loaded: Loaded) -> Plain:
 
 
 def _schema(function: Any) -> Any:
-    """Of an operator under torch.ops or a scripted function, whose Python signature says nothing."""
+    """The schema of an operator under torch.ops or of a scripted function, whose signature says nothing."""
     if is_a(function, "torch.jit.ScriptFunction"):
         return function.schema
     if is_a(function, "torch._ops.OpOverloadPacket"):

@@ -44,6 +44,8 @@ _SYNONYMS = {
 
 @dataclass(frozen=True)
 class Callee:
+    """A function, and which of its parameters takes each of an op's arguments."""
+
     function: Callable[..., Any]
     #: Source that, after `preamble`, evaluates to the function.
     expression: str
@@ -52,9 +54,9 @@ class Callee:
     positional: tuple[str, ...]
     #: From the op's other names to the function's.
     keywords: Mapping[str, str]
-    #: Passed even at the op's default: the function has another default, or none.
+    #: The options that are passed even at the op's default, because the function has another default or none.
     explicit: frozenset[str] = frozenset()
-    #: What it cannot be passed None for: tensors that it has no default for, and options with a number of its own.
+    #: The arguments that must never be None: tensors that it has no default for, and options that default to a number.
     always: tuple[str, ...] = ()
     #: Parameters beyond the op's, such as `out`, `inplace` and `axis`.
     extras: frozenset[str] = frozenset()
@@ -219,7 +221,7 @@ def _same(theirs: object, ours: object) -> bool:
 
 
 def defined(source_text: str, name: str) -> Callable[..., Any]:
-    """Run one of this package's own bindings. Snippets quote the same text, so they do just what was checked."""
+    """What the `source_text`, which this package wrote, binds to the `name`. Snippets quote the same text."""
     namespace: dict[str, Any] = {}
     exec(source_text, namespace)
     function: Callable[..., Any] = namespace[name]
@@ -227,6 +229,7 @@ def defined(source_text: str, name: str) -> Callable[..., Any]:
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
+    """The `function`'s signature, or None if Python cannot tell it, as for some built-in functions."""
     try:
         return inspect.signature(function)
     except (ValueError, TypeError):

@@ -26,6 +26,8 @@ _added: list[str] = []
 
 @dataclass(frozen=True)
 class Loaded:
+    """A user's object, with what it takes to call it and to quote it."""
+
     value: Any
     #: Source that, after `preamble`, evaluates to the value without this package.
     expression: str
@@ -122,7 +124,7 @@ def _import(where: str, modules: OwnModules, inherited: State) -> _Import:
 
 
 def anchored(reference: str, root: Path | None = None) -> str:
-    """The same reference, checked, and with a file's whole path. Nothing is imported."""
+    """The `reference`, checked, and with a file's whole path from the `root`. Nothing is imported."""
     where, name = _parts(reference)
     if not _is_file(where):
         return f"{where}:{name}"

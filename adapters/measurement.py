@@ -17,6 +17,8 @@ from oracle.spec.units import COTANGENT, direction
 
 @dataclass(frozen=True)
 class Measurement:
+    """Source that measures one or more quantities of a call."""
+
     #: The name of the variable for each array that it uses, by the array's key in the case.
     variables: Mapping[str, str]
     statements: Sequence[str]

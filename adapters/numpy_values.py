@@ -27,6 +27,8 @@ def as_array(call: Call) -> Call:
 
 
 class Numpy(Framework):
+    """NumPy, which has no derivatives."""
+
     package = "numpy"
     imports = ("import numpy as np",)
     layouts: ClassVar[dict[Variant, Call]] = {Variant.STRIDED: strided, Variant.TRANSPOSED: transposed}

@@ -23,7 +23,11 @@ _MOST_ELEMENTS = 4096
 
 
 def quote(function: Any) -> Loaded:
-    """By import if that stands alone; else, as for a test or a notebook's cell, by its source and all that it uses."""
+    """The live `function`, with source that recreates it.
+
+    The source imports it if that needs neither this package nor pytest. Otherwise, as for a function in a test or in a
+    notebook's cell, it holds the function's definition and that of all it uses.
+    """
     if isinstance(owner := getattr(function, "__self__", None), type):
         inner = quote(owner)
         return Loaded(function, f"{inner.expression}.{function.__name__}", inner.preamble)
@@ -41,7 +45,7 @@ def quote(function: Any) -> Loaded:
 
 
 def standalone(loaded: Loaded) -> Loaded:
-    """A file that imports this package, as for `@oracle.limits`, is quoted in place of being imported."""
+    """The `loaded` function, quoted by its source if its file imports this package, as for `@oracle.limits`."""
     with loaded.modules.active() if loaded.modules else contextlib.nullcontext():
         quoted = loaded if _stands_alone(_module_of(loaded.value)) else quote(loaded.value)
     return replace(loaded, expression=quoted.expression, preamble=quoted.preamble)
@@ -94,6 +98,7 @@ class _Script:
         self._names: dict[str, Any] = {}
 
     def define(self, name: str, value: Any) -> None:
+        """Add the statements that bind the `name` to the `value`, unless it is bound already."""
         if name not in self._names:
             self._names[name] = value
             self._define(name, value)
@@ -101,7 +106,7 @@ class _Script:
     def _define(self, name: str, value: Any) -> None:
         wrapped = getattr(value, "_init_fn", None) or getattr(value, "fun", value)
         if isinstance(value, ModuleType):
-            self.blocks.append(f"import {value.__name__}" + f" as {name}" * (name != value.__name__))
+            self.blocks.append(f"import {name}" if name == value.__name__ else f"import {value.__name__} as {name}")
         elif (located := _importable(value)) and _stands_alone(_module_of(value)):
             self.blocks.append(f"{located[0]}\n{name} = module.{located[1]}")
         elif literal := self._literal(name, value):
@@ -122,7 +127,7 @@ class _Script:
         self.blocks.append(f"{name} = ...  # Its source is not available: define it here.")
 
     def _expression(self, name: str, value: Any) -> str:
-        """A literal; or else a new name, which is defined first."""
+        """Source for the `value`: a literal, or else a name like `name` that is defined first."""
         if literal := self._literal(name, value):
             return literal
         while self._names.get(name, value) is not value:
@@ -223,7 +228,9 @@ class _Script:
             elif _is_plain(member) and not key.startswith("__"):
                 body.append(f"{key} = {source(member)}")
         members = textwrap.indent("\n\n".join(body) or "pass", "    ")
-        self.blocks += [f"class {own}({', '.join(bases)}):\n{members}", *[f"{name} = {own}"] * (name != own)]
+        self.blocks.append(f"class {own}({', '.join(bases)}):\n{members}")
+        if name != own:
+            self.blocks.append(f"{name} = {own}")
 
     def _instance(self, name: str, value: Any) -> None:
         """From its state, as the arguments of its constructor are not known."""

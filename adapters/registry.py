@@ -66,10 +66,12 @@ def _plugins() -> dict[str, Backend]:
 
 
 def backend_names() -> list[str]:
+    """The names of the built-in backends, and then those of other packages."""
     return [*BUILT_IN, *sorted(_plugins())]
 
 
 def find_backend(name: str) -> Backend:
+    """The backend with this `name`, in any letter case."""
     key = name.strip().lower()
     if backend := BUILT_IN.get(key) or _plugins().get(key):
         return backend

@@ -10,6 +10,8 @@ from typing import Any, TypeAlias
 
 @dataclass(frozen=True, eq=False)
 class Setting:
+    """One of a framework's global settings."""
+
     package: str
     #: The statement that sets it, with {} for the `repr` of the value. It is run here, and quoted in snippets.
     statement: str

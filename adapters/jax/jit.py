@@ -39,15 +39,19 @@ def vmapped(call: Call) -> Call:
 
 
 def vjp(function: Call, *inputs: jax.Array) -> tuple[Any, Call]:
+    """The output of the `function`, and a function from its cotangent to the gradients of the `inputs`."""
     y, pull = jax.vjp(function, *inputs)
     return y, lambda cotangent: pull(cotangent.astype(y.dtype))
 
 
 def jvp(function: Call, x: jax.Array, direction: jax.Array) -> Any:
+    """The change in the output of the `function` as `x` moves along the `direction`."""
     return jax.jvp(function, (x,), (direction,))[1]
 
 
 class Jax(Framework):
+    """JAX under jit."""
+
     package = "jax"
     imports = ("import jax", "import jax.numpy as jnp")
     vjp, jvp, vmap = staticmethod(vjp), staticmethod(jvp), staticmethod(jax.vmap)
@@ -120,6 +124,8 @@ class Jax(Framework):
 
 
 class EagerJax(Jax):
+    """JAX op by op."""
+
     compiler = ""
 
 

@@ -11,6 +11,8 @@ from oracle.spec.quantity import Mode
 
 
 class Pallas(Jax):
+    """JAX for this package's kernels."""
+
     def __init__(self, device: str | None = None) -> None:
         super().__init__(device or ("cuda" if execution_path("kernel") == "gpu" else "cpu"))
         with jax.default_device(self.placement):

@@ -93,6 +93,8 @@ RANKS = {
 
 
 class PaddleBackend(BoundBackend):
+    """Paddle's own functions, within the ranks that they take."""
+
     def __init__(self, name: str, framework: str) -> None:
         super().__init__(name, framework, IMPORTS, BINDINGS, ("paddle", "pip install paddlepaddle"))
 

@@ -38,6 +38,7 @@ def on_copies(call: Call) -> Call:
 
 
 def vjp(function: Call, *inputs: Any) -> tuple[Any, Call]:
+    """The output of the `function`, and a function from its cotangent to the gradients of the `inputs`."""
     for x in inputs:
         x.stop_gradient = False
     y = function(*inputs)
@@ -45,6 +46,8 @@ def vjp(function: Call, *inputs: Any) -> tuple[Any, Call]:
 
 
 class Paddle(Framework):
+    """Eager Paddle."""
+
     package = "paddle"
     imports = ("import paddle",)
     vjp, copying = staticmethod(vjp), staticmethod(on_copies)

@@ -26,7 +26,7 @@ _PRIMITIVES = """
 
 @contextlib.contextmanager
 def primitives() -> Iterator[None]:
-    """Without the flag, Paddle keeps the fused kernel wherever a shape is dynamic."""
+    """A context that decomposes operators. Without the flag, Paddle keeps a fused kernel under a dynamic shape."""
     from paddle.jit.dy2static.utils import prim_guard
 
     with prim_guard(), paddle.base.framework.flag_guard("FLAGS_prim_enable_dynamic", True):
@@ -34,7 +34,7 @@ def primitives() -> Iterator[None]:
 
 
 def static(call: Call, shapes: Any, prepare: Call = lambda program, tensors: program) -> Call:
-    """Traced as it stands, since the call has no control flow of its own to convert."""
+    """The `call` as a static program for tensors of the `shapes`. `prepare` may swap in one that is traced."""
 
     def run(*tensors: Any) -> Any:
         pairs = zip(shapes, tensors, strict=True)
@@ -46,7 +46,7 @@ def static(call: Call, shapes: Any, prepare: Call = lambda program, tensors: pro
 
 
 def declared_shapes(case: Case) -> list[list[int | None]]:
-    """None for each batch axis that can vary. Sizes 0 and 1 stay, as they change how tensors broadcast."""
+    """The shapes of the `case`'s tensors, with None for each axis that can vary. Sizes 0 and 1 affect broadcasting."""
     shapes = []
     for name, array in case.tensors.items():
         core = [axis % array.ndim for axis in case.overload.tensors[name].core_axes(array.ndim, case.options)]
@@ -64,6 +64,8 @@ def operators(function: Any) -> list[str]:
 
 
 class PrimitivePaddle(Paddle):
+    """Paddle as static programs of primitive operators."""
+
     variants = frozenset({Variant.PLAIN, Variant.STATIC, Variant.TRAINING, Variant.REPEATED})
     cost = Cost.JIT
 

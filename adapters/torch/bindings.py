@@ -163,6 +163,8 @@ def _out(op: Op, overload: Overload) -> Callee | None:
 
 @dataclass(frozen=True)
 class TorchBackend(Backend):
+    """torch's own functions, run eagerly, compiled or decomposed as its `framework` does."""
+
     name: str
     #: The "module:Class" of its framework.
     framework: str

@@ -19,7 +19,7 @@ _LACKING = {Mode.JVP: "compiled graphs have no forward mode", Mode.HESS: "compil
 
 
 def compiled(call: Call, dynamic: bool, tracked: Any) -> Call:
-    """Under Inductor, or not at all. One backward graph serves all the tensors at the positions `tracked`."""
+    """The `call` under Inductor, never eager. One backward graph serves the tensors at the positions `tracked`."""
 
     def traced(*tensors: torch.Tensor) -> Any:
         assert torch.compiler.is_compiling(), "torch.compile is switched off"
@@ -38,6 +38,8 @@ def compiled(call: Call, dynamic: bool, tracked: Any) -> Call:
 
 
 class CompiledTorch(Torch):
+    """torch under Inductor."""
+
     variants = frozenset({Variant.PLAIN, Variant.STATIC, Variant.TRAINING, Variant.REPEATED, Variant.TRANSPOSED})
     cost = Cost.BUILD
     vmap = None

@@ -11,7 +11,7 @@ from oracle.spec.observation import Failure, Why
 
 
 def decomposing() -> Any:
-    """A context in which operators run as their entries in torch's decomposition table, or not at all."""
+    """A context in which operators run as torch's decompositions of them. One with no entry raises."""
     from torch._decomp import decomposition_table
     from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -44,6 +44,8 @@ def decomposing() -> Any:
 
 
 class DecomposedTorch(Torch):
+    """Eager torch, through its table of decompositions."""
+
     # Writing into a tensor, and vmap, take operators of their own, which a compiler rewrites before it decomposes.
     variants = Torch.variants - {Variant.OUT, Variant.INPLACE, Variant.AMONG_OTHERS, Variant.VMAP}
 

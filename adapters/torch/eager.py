@@ -54,11 +54,13 @@ _MIXED_DTYPES = re.compile(r"\b(dtypes?|scalar type|result type|same type)\b", r
 
 
 def vjp(function: Call, *inputs: torch.Tensor) -> tuple[Any, Call]:
+    """The output of the `function`, and a function from its cotangent to the gradients of the `inputs`."""
     y = function(*[x.requires_grad_() for x in inputs])
     return y, lambda cotangent, **flags: torch.autograd.grad(y, inputs, cotangent.to(y.dtype), **flags)
 
 
 def vjp_by_backward(function: Call, *inputs: torch.Tensor) -> tuple[Any, Call]:
+    """The output and its pullback, through backward(), since a reentrant checkpoint refuses autograd.grad()."""
     y = function(*[x.requires_grad_() for x in inputs])
 
     def pull(cotangent: torch.Tensor, **flags: Any) -> list[Any]:
@@ -71,12 +73,15 @@ def vjp_by_backward(function: Call, *inputs: torch.Tensor) -> tuple[Any, Call]:
 
 
 def jvp(function: Call, x: torch.Tensor, direction: torch.Tensor) -> Any:
+    """The change in the output of the `function` as `x` moves along the `direction`."""
     forward_ad = torch.autograd.forward_ad
     with forward_ad.dual_level():
         return forward_ad.unpack_dual(function(forward_ad.make_dual(x, direction))).tangent
 
 
 class Torch(Framework):
+    """Eager torch."""
+
     package = "torch"
     imports = ("import torch",)
     vjp: Call = staticmethod(vjp)

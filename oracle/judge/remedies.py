@@ -1,5 +1,6 @@
 """The flag or the declared limit that would settle a finding, if its author meant the kernel to be so."""
 
+import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
@@ -86,7 +87,9 @@ def _limits_that_go_through(grader: Grader, case: Case) -> Iterator[str]:
 def _largest_size(grader: Grader, case: Case) -> Iterator[dict[str, int]]:
     """A kernel that is limited in size is limited to a power of two, so the one below the witness's size is tried."""
     scope = grader.scope
-    for name, size in (("max_width", case.units.width), ("max_size", case.size)):
+    main = case.overload.main
+    width = case.units.width if main.core else math.prod(case.passed_shape(main.name)[-1:])
+    for name, size in (("max_width", width), ("max_size", case.size)):
         largest = 1 << max(size - 1, 1).bit_length() - 1
         while largest >= max(8, scope.limits.multiple, scope.limits.width):
             narrower = replace(scope, limits=replace(scope.limits, **{name: largest}))  # type: ignore[arg-type]
@@ -94,7 +97,12 @@ def _largest_size(grader: Grader, case: Case) -> Iterator[dict[str, int]]:
             sampler = plan.sampler("largest", width=largest if name == "max_width" else case.units.width)
             units = sampler.units(1)
             count = 1 if name == "max_width" else max(1, largest // units.arrays[case.overload.main.name].size)
-            if _goes_through(grader, narrower.fit(simpler.repeated(case, units, count))):
+            inside = simpler.repeated(case, units, count)
+            if name == "max_width" and not main.core:
+                inside = case.with_units(units.take([0] * largest))
+            if not grader.affords(inside):
+                break
+            if _goes_through(grader, narrower.fit(inside)):
                 yield {name: largest}
                 break
             largest //= 2

@@ -43,7 +43,7 @@ class _Origin:
     files: Mapping[str, str | None]
 
     def objection(self) -> str | None:
-        """Runs on the worker."""
+        """Why the worker on which this is called is unfit, or None if it is fit."""
         for name, theirs in _versions().items():
             if self.versions.get(name, theirs) != theirs:
                 return f"has {name} {theirs}, and this machine has {self.versions[name]}; install the same on both"
@@ -57,7 +57,10 @@ class _Origin:
 def run_on_cluster(
     function: Callable[[J], R], jobs: Sequence[J], address: str, isolation: Isolation | None = None
 ) -> Iterator[tuple[int, R]]:
-    """Each job's index and result, as they finish. The cluster sets the number of workers, not `isolation`."""
+    """Apply `function` to the `jobs` on the cluster at `address`, and yield each index and result as it finishes.
+
+    `isolation` gives the limits of time and memory. The cluster sets the number of workers.
+    """
     if importlib.util.find_spec("distributed") is None:
         raise OracleError("--scheduler needs Dask; install it: pip install distributed")
     from distributed import CancelledError, KilledWorker

@@ -20,7 +20,10 @@ _WRITING = ("out", "output", "grad_input")
 def kernels_in(
     root: Path, wanted: Sequence[Op], limits: Limits | None
 ) -> tuple[dict[Op, list[AtenKernel]], dict[str, str]]:
-    """Each op's kernels, and the folders that are left out, with the reason. No `wanted` means every op."""
+    """Each op's kernels under the `root`, and the folders that are left out, with the reason.
+
+    Only the `wanted` ops are looked for, or all if there are none. `limits` hold for every kernel.
+    """
     if not root.is_dir():
         raise OracleError(f"no folder {str(root)!r}; name the one that holds {_LAYOUT}")
     kernels: dict[Op, list[AtenKernel]] = {}

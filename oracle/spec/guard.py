@@ -55,6 +55,8 @@ class Status(ctypes.Structure):
 
 
 class Crash(NamedTuple):
+    """How a call ended its process."""
+
     message: str
     #: No further call is made after this one.
     fatal: bool = False

@@ -19,6 +19,8 @@ from oracle.spec.quantity import Quantity
 
 
 class Why(Enum):
+    """Why a call gave no result."""
+
     #: It raised an exception that is not a refusal, or returned something that is not an array.
     RAISED = auto()
     #: The framework has no such dtype or derivative, or a built-in backend does not offer the call.
@@ -35,6 +37,8 @@ class Refusal(Exception):
 
 @dataclass(frozen=True)
 class Failure:
+    """A quantity that a call did not give."""
+
     why: Why
     message: str
 
@@ -52,6 +56,8 @@ class Failure:
 
 @dataclass(frozen=True)
 class Reading:
+    """A quantity that a call gave."""
+
     #: The result in its own dtype.
     array: Array
     #: The name of the dtype that it came in.

@@ -24,7 +24,8 @@ from oracle.spec.quantity import VALUE, Mode, Quantity
 
 # Where Paddle has no wheel, its tests are skipped.
 with contextlib.suppress(ModuleNotFoundError):
-    import paddle
+    import optax
+import paddle
 
 MSE = find("mse_loss")
 GRAD, JVP, HESS = Quantity(Mode.GRAD, "input"), Quantity(Mode.JVP, "input"), Quantity(Mode.HESS, "input", "input")
@@ -204,3 +205,19 @@ def test_a_quoted_function_keeps_the_names_that_the_snippet_also_uses(run_snippe
 
     adapter = adapter_of(lambda x, y: call(x) + y, "torch")
     assert printed_by(adapter, case_of(), GRAD, run_snippet) == [[1.5, 1.5], [1.5, 1.5]]
+
+
+def test_an_option_that_the_installed_library_lacks_is_not_offered(monkeypatch):
+    def as_in_optax_0_2_6(predictions, targets, *, class_weights=None, smooth=1.0, ignore_background=False):
+        return predictions
+
+    monkeypatch.setattr(optax.losses, "dice_loss", as_in_optax_0_2_6)
+    op = find("dice_loss")
+    accepted = find_backend("jax").adapter(op, op.overloads[0], None).offer.accepts
+    assert "smooth" in accepted and not {"alpha", "beta"} & accepted
+
+
+def test_optaxs_cosine_similarity_gets_a_floor_that_float16_holds():
+    op = find("cosine_similarity")
+    case = case_from(op, {"x1": [[0, 0]], "x2": [[1, 0]]}, DType.FLOAT16)
+    assert find_backend("jax").adapter(op, op.overloads[0], None).observe(case, [VALUE]).results[VALUE].values == 0

@@ -143,9 +143,8 @@ def test_a_finding_names_the_reduction_to_declare():
 
 
 def test_a_slip_on_the_path_for_probabilities_fails():
-    report = oracle.compare(
-        "cross_entropy", mistyped, dtype="float32", values_only=True, limits={"ndim": 2}, budget=0.1
-    )
+    batch = {"input": torch.zeros(1, 2), "target": torch.ones(1, 2) / 2}
+    report = oracle.compare("cross_entropy", mistyped, inputs=batch)
     assert any(each.fails and "logsoftmax" in each.cause for each in report.findings)
 
 

@@ -62,3 +62,16 @@ def test_a_smaller_workload_keeps_its_padding_and_a_count_that_divides_exactly()
 def test_a_budget_is_a_positive_time(budget):
     with pytest.raises(oracle.OracleError, match="seconds above 0"):
         oracle.compare("relu", budget=budget)
+
+
+def test_a_pointwise_kernel_is_priced_by_its_rows_also_in_the_search_for_a_witness(monkeypatch):
+    rows = []
+    monkeypatch.setattr(FrameworkAdapter, "clock", lambda _: 0.01 * sum(rows))
+
+    def relu(x):
+        rows.append(len(x))
+        assert x.shape[1] <= 1 << 16
+        return np.maximum(x, 0)
+
+    report = oracle.compare("relu", relu, dtype="float32", limits={"ndim": 2}, budget=10)
+    assert max(rows) < 1000 and report.findings[0].settled_by == ("--limit max_width=65536",)

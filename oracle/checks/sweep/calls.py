@@ -28,7 +28,7 @@ _MOST_ALONE = 1 << 20
 
 
 def padded(array: Array, length: int) -> Array:
-    """With copies of its last element."""
+    """The `array`, extended to the `length` with copies of its last element."""
     if len(array) == length:
         return array
     if not array.strides[0]:
