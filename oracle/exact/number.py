@@ -191,7 +191,9 @@ class Real:
             run.tied |= anywhere(tied)
         if run.arithmetic.exact and (self.inexact or other.inexact):
             gap, error_bound = np.abs(margin.astype(float)), 2 * (self.error_bound + other.error_bound)
-            near = (gap < error_bound) & np.isfinite(error_bound) | (gap > 0) & (gap < run.dtype.tiny)
+            # A gap may be too small even for float64, as that between two probabilities that underflow is.
+            is_apart = sign != 0 if run.as_written else gap > 0
+            near = (gap < error_bound) & np.isfinite(error_bound) | is_apart & (gap < run.dtype.tiny)
             return run.forced(near, sign)
         return sign
 

@@ -102,6 +102,8 @@ def _pole(replay: Replay, step: Step, operands: list[Array]) -> Suspect | None:
     place = min(place, len(operands) - 1)
     if step.name in ("linalg_vector_norm", "std") and not replay.observed(step.result).all():
         return Suspect(step, f"{step.name} gives 0, where its slope is 0 / 0", Cause.SINGULAR)
+    if step.name == "mul" and any(np.isinf(x).any() for x in operands):
+        return Suspect(step, "mul has an infinite factor, which its gradient multiplies by 0", Cause.MASKED)
     at = operands[place] == -1 if step.name == "log1p" else np.abs(operands[place]) == size
     powers = [x.operands[1] for x in ancestors([step.result], dict.fromkeys(step.operands)) if x.primitive == "pow"]
     if not at.any() or (powers and (replay.exact(powers[0]) >= 1).all() and step.name == "pow"):

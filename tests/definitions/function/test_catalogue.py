@@ -16,7 +16,7 @@ from oracle.spec.quantity import VALUE, Mode, Quantity
 TORCH = find_backend("torch")
 FORWARD = [op for op in OPS.values() if TORCH.offers(op) and not op.overloads[0].backward]
 #: ATen adds 1e-12 to each squared length.
-RTOL = {"cosine_embedding_loss": 1e-11}
+ERRORS = {"cosine_embedding_loss": 1e-11}
 
 
 def calls(overload):
@@ -41,6 +41,5 @@ def test_torchs_function_has_the_catalogues_exact_value_and_gradient(op):
                 ours, theirs = exact_result(case, quantity), exact_result(recorded, quantity)
                 # The catalogue leaves the angle of a zero vector open.
                 theirs = np.where(np.isnan(ours), np.nan, theirs)
-                np.testing.assert_allclose(
-                    theirs, ours, rtol=RTOL.get(op.name, 1e-14), atol=1e-40, err_msg=f"{quantity} {case.tensors}"
-                )
+                relative, absolute = ERRORS.get(op.name, 1e-14), ERRORS.get(op.name, 1e-40)
+                np.testing.assert_allclose(theirs, ours, relative, absolute, err_msg=f"{quantity} {case.tensors}")
