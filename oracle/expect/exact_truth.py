@@ -143,7 +143,7 @@ def _look_from_each_side(units: Units, centre: ExactPoints, index: Array, truth:
     # An option of 0 collapses a piece of the formula to one point, whose slope is as defensible as its sides'.
     degenerate = any(units.overload.options[name].domain and value == 0 for name, value in units.options.items())
     jumps = np.zeros(len(units), bool)
-    outside = sides.undefined.reshape(len(moves), len(units))
+    outside = (sides.undefined | sides.open).reshape(len(moves), len(units))
     for quantity in truth.quantities:
         known = truth[quantity]
         at = known.value[index]

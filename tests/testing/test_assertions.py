@@ -42,3 +42,11 @@ def test_a_failure_on_a_large_batch_does_not_flood_the_log():
     with pytest.raises(AssertionError) as caught:
         assert_matches(spoilt_if_wide, "cross_entropy", inputs=batch, values_only=True)
     assert len(str(caught.value)) < 10_000
+
+
+def test_a_function_alone_is_held_to_its_own_meaning():
+    def total(x):
+        return x.exp().sum().log()
+
+    with pytest.raises(AssertionError, match=r"return x.exp\(\).sum\(\).log\(\)"):
+        assert_matches(total, dtype="float32", values_only=True)

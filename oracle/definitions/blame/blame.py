@@ -32,6 +32,8 @@ _LARGEST = 1 << 16
 _LARGEST_COMPARED = 256
 #: Their numbers count as the same within this share, which covers the constants that JAX has rounded to float32.
 _ALIKE = 1e-6
+#: A result that is off by this share of its size has another meaning.
+_FAR = 2.0**-8
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,11 @@ def _is_sound(witness: Graded, grader: Grader, adapter: Adapter) -> bool:
         return grader.norms(graded).error < grader.norms(witness).error / 2
     # What is left of a gross fault may be the roundings of a sound formula.
     return bool(graded.numbers.worst.max() <= (IMPRECISE if worst == WRONG else CONVENTION))
+
+
+def _is_far_off(numbers: Numbers) -> bool:
+    """Another fault of the same function may leave an ordinary call slightly wrong."""
+    return bool(numbers.worst.max() == WRONG and numbers.error.max() > _FAR * np.abs(numbers.expected.exact).max())
 
 
 class _Inquiry:
@@ -212,7 +219,7 @@ class _Inquiry:
             if not _is_sound(self._witness, self._grader, fresh):
                 return False
             results = _examined(self._grader, fresh, plain, [VALUE, self._witness.quantity]) if plain else {}
-            return all(each.numbers and each.numbers.worst.max() < WRONG for each in results.values())
+            return all(each.numbers and not _is_far_off(each.numbers) for each in results.values())
 
         with contextlib.suppress(LookupError):
             editor = Editor(source, adapter.framework.package)

@@ -79,12 +79,18 @@ class Editor:
         # A branch of a `where` has the form that suits its own side, and only needs keeping from the other.
         is_branch = any(map(self._matcher.is_in_branch, at_fault[:1]))
         trials = [*guards[:_MOST_TRIALS], *stable] if is_branch else [*stable, *guards[:_MOST_TRIALS]]
-        for rewrites in trials:
+
+        def mends(rewrites: Sequence[Rewrite]) -> bool:
             with self._running(self._rewritten(rewrites)) as is_running:
-                if is_running and is_gone():
-                    changes = (f"`{each.new}` for `{ast.unparse(each.old)}`" for each in rewrites)
-                    return Mend(f"write {' and '.join(changes)}", rewrites[0].old.lineno)
-        return None
+                return is_running and is_gone()
+
+        if (needed := next(filter(mends, trials), None)) is None:
+            return None
+        for spare in needed[:_MOST_TRIALS] if len(needed) > 2 else ():
+            fewer = [each for each in needed if each is not spare]
+            needed = fewer if mends(fewer) else needed
+        changes = (f"`{each.new}` for `{ast.unparse(each.old)}`" for each in needed)
+        return Mend(f"write {' and '.join(changes)}", needed[0].old.lineno)
 
     def upcast(self, is_gone: Callable[[], bool]) -> Mend | None:
         """The cast of the function's 16-bit arguments to float32, if the finding `is_gone` with it."""

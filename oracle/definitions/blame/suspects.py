@@ -22,7 +22,7 @@ _POLES = {
 }
 _TIES = ("maximum", "minimum", "abs", "lt", "le", "eq", "ne")
 #: A step is named for an error if it alone gives this share of it.
-_SHARE = 0.25
+_SHARE = 0.125
 #: A step that multiplies its operands' relative error by this much cancels their digits.
 _AMPLIFIES = 8
 #: A constant under this size that is added to a number is an epsilon.

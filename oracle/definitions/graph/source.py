@@ -34,6 +34,8 @@ class Source:
     def place(self) -> str:
         """FILE:LINE, from the current folder or else from where the file is imported."""
         path = Path(self.code.co_filename)
+        if path.parent.name.startswith("ipykernel_"):
+            return f"cell:{self.span[0]}"
         roots = (root for root in (Path.cwd(), *map(Path, filter(None, sys.path))) if path.is_relative_to(root))
         shortest = min((path.relative_to(root) for root in roots), key=lambda each: len(each.parts), default=path)
         nearby = path.is_relative_to(Path.cwd()) and "site-packages" not in path.parts
