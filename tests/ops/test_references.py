@@ -13,9 +13,10 @@ from oracle.cases import points, values
 from oracle.cases.plan import Plan
 from oracle.cases.scope import Scope
 from oracle.expect.exact_truth import exact_truth
-from oracle.expect.expectations import exact_result, unit_gain, unit_scale
+from oracle.expect.expectations import exact_result
+from oracle.expect.scale import scales, unit_gain
 from oracle.expect.screen import screened_truth
-from oracle.expect.solution import essentials
+from oracle.expect.solution import essentials, is_of_shared
 from oracle.ops import OPS
 from oracle.spec.dtypes import DType
 from oracle.spec.quantity import VALUE, quantities_of
@@ -50,8 +51,10 @@ STATED = [
 
 @np.errstate(all="ignore")
 def assert_reference_can_judge(units):
-    """It judges float32, so its own error must be far below float32's bounds."""
+    """It judges float32, so its own error must be far below float32's bounds. Returns the results per unit."""
     quantities = quantities_of(units.overload, units.tensors)
+    # The reference gives a shared tensor's derivatives only as sums over the units, which the workloads use.
+    quantities = tuple(each for each in quantities if not is_of_shared(units, each))
     units = essentials(units, quantities)
     exact = exact_truth(units, quantities, DType.FLOAT32)
     # One length for every call, so that a form is compiled once.
@@ -60,20 +63,21 @@ def assert_reference_can_judge(units):
     compared = 0
     for quantity in quantities:
         value, sensitivity, _, open_radius = exact[quantity]
-        scale = column(unit_scale(units, quantity.mode.order) * unit_gain(units), value)
+        scale = column(scales(units, quantities)[quantity] * unit_gain(units, quantity), value)
         bound = 1e-9 * np.abs(value) + 1e-2 * sensitivity + 1e-14 * scale + 1e-40
         smooth = (open_radius == 0) & (np.abs(value) < 1e38) & ~column(units.masked & (quantity != VALUE), value)
         bad = smooth & ~(np.abs(screened[quantity].value - value) <= bound)
         row = np.argwhere(bad)[0][0] if bad.any() else 0
-        assert not bad.any(), (quantity, units.take(row).arrays, value[row], screened[quantity].value[row])
+        assert not bad.any(), (quantity, units.take([row]).arrays, value[row], screened[quantity].value[row])
         compared += smooth.sum()
-    assert compared >= len(units) / 2
+    return compared / len(units)
 
 
 @pytest.mark.parametrize(("op", "overload"), FORMS)
 def test_reference_matches_the_definition_with_its_derivatives(op, overload):
     sampler = plan_of(overload).sampler("test", everything_on(overload))
-    assert_reference_can_judge(points.edge_units(sampler, values.moderate))
+    assert assert_reference_can_judge(points.edge_units(sampler, values.moderate)) >= 1 / 2
+    compared = []
 
     @settings(max_examples=5)
     @given(seed=st.integers(0, 2**32), power=st.integers(-30, 9))
@@ -81,9 +85,11 @@ def test_reference_matches_the_definition_with_its_derivatives(op, overload):
         sampler = plan_of(overload, seed).sampler("property", everything_on(overload))
         main = sampler.ordinary(overload.main, 3)
         scaled = np.where(overload.main.domain.contains(main * 2.0**power), main * 2.0**power, main)
-        assert_reference_can_judge(sampler.units(3, {overload.main.name: scaled}))
+        compared.append(assert_reference_can_judge(sampler.units(3, {overload.main.name: scaled})))
 
     agrees_at_any_magnitude()
+    # Tiny logits leave a router's choice open, so one magnitude may have nothing to compare.
+    assert np.median(compared) >= 1 / 2
 
 
 @pytest.mark.parametrize(("op", "overload"), FORMS)
