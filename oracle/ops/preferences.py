@@ -115,7 +115,10 @@ def orpo(policy_chosen_logps: Real, policy_rejected_logps: Real, beta: Real) -> 
 
 def stable_orpo(policy_chosen_logps: Floats, policy_rejected_logps: Floats, beta: float) -> Floats:
     chosen, rejected = (x - stable.log1mexp(x) for x in (policy_chosen_logps, policy_rejected_logps))
-    return beta * stable.softplus(rejected - chosen)
+    # Near 0 the chosen log-odds have a pole that the loss lacks, and its terms would cancel in the second derivative.
+    is_likely = (policy_chosen_logps > -1) & (rejected < chosen)
+    odds_ratio = jnp.expm1(-jnp.where(is_likely, policy_chosen_logps, -1)) * jnp.exp(jnp.where(is_likely, rejected, 0))
+    return beta * jnp.where(is_likely, jnp.log1p(odds_ratio), stable.softplus(rejected - chosen))
 
 
 ORPO = Op(
