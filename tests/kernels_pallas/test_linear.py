@@ -73,10 +73,10 @@ def compiled(**options):
 @pytest.mark.parametrize("budget", [None, 2**18], ids=["accumulated", "two sweeps"])
 @pytest.mark.parametrize(("dtype", "loss_scale"), [(jnp.bfloat16, 1), (jnp.float16, 65536)])
 def test_fresh_mid_training_and_converged_batches_keep_their_signal(dtype, loss_scale, budget):
-    """With 1,016 counted tokens, a label's gradient of 1/1016 lies halfway between two bfloat16 numbers."""
+    """With 1,020 counted tokens, a label's gradient of 1/1020 lies halfway between two bfloat16 numbers."""
     step = compiled(implementation="xla", memory_budget=budget)
     for margin in (0, 8, 20):
-        arrays = batch(1185, 128, 500, dtype, margin)
+        arrays = batch(1190, 128, 500, dtype, margin)
         assert_keeps_the_signal(step(*arrays, np.float32(loss_scale)), arrays, loss_scale, "mean")
 
 
