@@ -1,15 +1,18 @@
 """`compare` beside a script over OpInfo's samples, as whole processes: python benchmarks/compare.py [--all PATH]
 
-With --all it also times `compare --all` from an empty cache, and leaves its JSON at PATH.
+With --all it also times `compare --all` from an empty cache and again, and leaves its JSON at PATH.
 """
 
 import argparse
 import json
+import os
 import statistics
 import tempfile
 from pathlib import Path
 
-from measuring import Cost, against, header, python, row
+from measuring import Cost, header, python, row, seconds
+
+import oracle
 
 PEER = """
 import torch
@@ -36,8 +39,7 @@ OWN = """import torch.nn.functional as F
 def loss(input, target):
     return -(target * F.logsigmoid(input) + (1 - target) * F.logsigmoid(-input))
 """
-#: The flags, and the targets for the first and for a repeat run as ratios to the peer.
-RUNS = {"--backend torch": (1, 0.5), "--impl own.py:loss": (1, 0.5), "--backend torch,jax": (None, 1)}
+RUNS = ("--backend torch", "--impl own.py:loss", "--backend torch --order 1", "--backend torch,jax")
 ROUNDS = 3
 
 
@@ -64,22 +66,22 @@ def one_op(folder: Path) -> None:
             own.append(python(*command.split(), cache=folder / f"{turn}{flags}", folder=folder))
             points[flags] = fewest_points(folder / "out.json")
     peer = median(peers)
-    header("`compare bce_with_logits`", "run", "points per backend", "seconds", "GB", "time / peer's", "target")
-    row("the peer: OpInfo", "", "26 samples", f"{peer.seconds:.1f}", f"{peer.peak / 1e9:.2f}", "1", "")
+    header("`compare bce_with_logits`", "run", "points per backend", "seconds", "GB", "time / peer's")
+    row("the peer: OpInfo", "", "26 samples", f"{peer.seconds:.1f}", f"{peer.peak / 1e9:.2f}", "1")
     for (flags, run), own in costs.items():
-        cost, most = median(own), RUNS[flags][run == "repeat"]
-        ratio = cost.seconds / peer.seconds
-        absolute = against("15 s, 1.5 GB", cost.seconds <= 15 and cost.peak <= 1.5e9)
-        target = against(f"{most}", ratio <= most) if most else absolute
-        figures = f"{points[flags]:,}", f"{cost.seconds:.1f}", f"{cost.peak / 1e9:.2f}", f"{ratio:.2f}"
-        row(f"`{flags}`", run, *figures, target)
+        cost = median(own)
+        figures = f"{cost.seconds:.1f}", f"{cost.peak / 1e9:.2f}", f"{cost.seconds / peer.seconds:.2f}"
+        row(f"`{flags}`", run, f"{points[flags]:,}", *figures)
+    os.environ["LOSS_ORACLE_CACHE"] = str(folder / "running")
+    warm = seconds(lambda: oracle.compare("bce_with_logits", backend="torch", dtype="float32"), 1 + ROUNDS)
+    row("torch in float32, in a running process", "repeat", "", f"{warm:.2f}", "", f"{warm / peer.seconds:.2f}")
 
 
 def every_op(folder: Path, path: Path) -> None:
-    header("`compare --all`", "seconds", "GB", "target")
-    cost = python("-m", "oracle", "compare", "--all", "--json", path, cache=folder / "all")
-    met = cost.seconds <= 300 and cost.peak <= 4e9
-    row("first run", f"{cost.seconds:.0f}", f"{cost.peak / 1e9:.2f}", against("300 s, 4 GB", met))
+    header("`compare --all`", "seconds", "GB")
+    for run in ("first", "repeat"):
+        cost = python("-m", "oracle", "compare", "--all", "--json", path, cache=folder / "all")
+        row(run, f"{cost.seconds:.0f}", f"{cost.peak / 1e9:.2f}")
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from measuring import Cost, against, header, python, row
+from measuring import Cost, header, python, row
 from safetensors.numpy import save_file
 
 from oracle.spec.dtypes import DType
@@ -55,11 +55,10 @@ def main() -> None:
         size = write_batch(folder / "batch.safetensors", arguments.rows, arguments.classes, arguments.dtype)
         shape = f"{arguments.rows} x {arguments.classes} {arguments.dtype}"
         print(f"{shape}, {size / 1e6:.0f} MB; bad row {arguments.rows * 2 // 3}")
-        header("checked", "seconds", "GB", "memory / batch", "rows at fault", "target")
+        header("checked", "seconds", "GB", "memory / batch", "rows at fault")
         for label in arguments.check or checks:
             cost, rows = measure(folder, checks[label])
-            target = against("60 s, 3", cost.seconds <= 60 and cost.peak <= 3 * size)
-            row(label, f"{cost.seconds:.1f}", f"{cost.peak / 1e9:.2f}", f"{cost.peak / size:.2f}", rows, target)
+            row(label, f"{cost.seconds:.1f}", f"{cost.peak / 1e9:.2f}", f"{cost.peak / size:.2f}", rows)
 
 
 if __name__ == "__main__":

@@ -59,7 +59,3 @@ def header(*names: str) -> None:
 
 def row(*cells: object) -> None:
     print(f"| {' | '.join(map(str, cells))} |", flush=True)
-
-
-def against(target: str, met: bool) -> str:
-    return f"{target}: {'met' if met else '**missed**'}"

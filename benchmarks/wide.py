@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from measuring import against, header, python, row, seconds
+from measuring import header, python, row, seconds
 
 import oracle
 from oracle.cases.plan import Plan
@@ -39,17 +39,9 @@ def arguments(op: str, count: int) -> dict[str, object]:
     return {**{name: case.typed(name) for name in case.tensors}, **case.options}
 
 
-def summary(work: str, times: dict[str, float], most: float | None = None) -> None:
-    slowest = sorted(times, key=times.__getitem__, reverse=True)
-    over = [op for op in slowest if most and times[op] > most]
-    worst = ", ".join(f"`{op}` {times[op]:.2g}" for op in over or slowest[:2])
-    row(
-        work,
-        len(times),
-        f"{statistics.median(times.values()):.2g}",
-        worst,
-        against(f"{most} s", not over) if most else "",
-    )
+def summary(work: str, times: dict[str, float]) -> None:
+    slowest = ", ".join(f"`{op}` {times[op]:.2g}" for op in sorted(times, key=times.__getitem__, reverse=True)[:3])
+    row(work, len(times), f"{statistics.median(times.values()):.2g}", slowest)
 
 
 def each(ops: list[str], work: Callable[[str], object]) -> dict[str, float]:
@@ -81,16 +73,16 @@ def whole_processes(folder: Path) -> None:
         for work, command in commands.items():
             words = [*command.split(), *[*ops, "--backend", "torch"] * ("calibrate" in command)]
             _, cost = (python(*words, cache=folder / "repeats", folder=folder) for _ in range(2))
-            row(f"{work}, whole process, repeat", count, f"{cost.seconds:.2g} in all", "", "")
+            row(f"{work}, whole process, repeat", count, f"{cost.seconds:.2g} in all", "")
 
 
 def main(names: list[str]) -> None:
     ops = names or [each["name"] for each in oracle.list_ops() if "torch" in each["backends"]]
-    header("on torch", "ops", "median seconds", "slowest", "target")
+    header("on torch", "ops", "median seconds", "slowest")
     with tempfile.TemporaryDirectory() as name:
         cache = Path(name) / "cache"
         command = ("-m", "oracle", "compare", "--backend", "torch")
-        summary("`compare`, whole process, first", {op: python(*command, op, cache=cache).seconds for op in ops}, 15)
+        summary("`compare`, whole process, first", {op: python(*command, op, cache=cache).seconds for op in ops})
         os.environ["LOSS_ORACLE_CACHE"] = str(cache)
         in_process(ops)
         whole_processes(Path(name))

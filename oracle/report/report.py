@@ -75,7 +75,7 @@ class Report(Reported):
                     reasons = "; ".join(dict.fromkeys(each.reason for each in part if each.quantity == "value"))
                     return f"nothing of {op} was checked ({reasons}); choose another backend, dtype or option"
             if all(each.counts.get(Verdict.CONVENTION, 0) == each.points for each in results):
-                return f"no point of {op} has one right answer, as when all inputs are NaN; give it other inputs"
+                return f"no point of {op} has one right answer, as when all labels are ignored; give it other inputs"
         for result in self.results:
             if result.unsettled:
                 return (

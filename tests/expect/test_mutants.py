@@ -14,6 +14,7 @@ from oracle.cases.plan import FIRST_ORDER, Plan
 from oracle.cases.regimes import training_units
 from oracle.cases.scope import Scope
 from oracle.expect.expectations import Expectations
+from oracle.expect.solution import EXACT_SIZE
 from oracle.expect.verdict import WRONG
 from oracle.judge.graded import Numbers
 from oracle.ops import OPS
@@ -62,7 +63,7 @@ def batch(overload, dtype, reduction="none"):
     plan = Plan(Scope(overload, dtype))
     sampler = plan.sampler("mutants", width=3)
     options = {"reduction": reduction} if reduces(overload) else {}
-    count = UNITS if overload.ranks.stop > 1 else 1
+    count = min(UNITS, EXACT_SIZE // sampler.units(1).unit_size) if overload.ranks.stop > 1 else 1
     units = training_units(replace(sampler, options={**sampler.options, **options}), Regime.FRESH, count)
     return plan.case(units, overload.batch(count), modes=FIRST_ORDER, regime=Regime.FRESH, frozen=plan.untrained)
 

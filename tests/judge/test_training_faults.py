@@ -39,8 +39,8 @@ def micro_batches(input, target, ignore_index=-100, *, mended):
 
 
 def narrow_teacher(input, target, *, mended):
-    student, teacher = input.float().log_softmax(-1), (target.float() if mended else target).log_softmax(-1).float()
-    mixture = torch.logaddexp(student, teacher) - math.log(2)
+    student, teacher = input.float().log_softmax(-1), (target.float() if mended else target).log_softmax(-1)
+    mixture = torch.logaddexp(student + math.log(0.5), (teacher + math.log(0.5)).float())
     return ((student.exp() * (student - mixture) + teacher.exp() * (teacher - mixture)).sum(-1) / 2).mean()
 
 

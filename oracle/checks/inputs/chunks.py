@@ -8,6 +8,7 @@ import numpy as np
 
 from oracle.checks.inputs.batch import Batch, Chunk, with_cotangent
 from oracle.checks.inputs.whole import WholeCall
+from oracle.errors import OracleError
 from oracle.expect.expectations import arrange
 from oracle.expect.solution import EXACT_SIZE
 from oracle.expect.tolerance import REFERENCE_EPS
@@ -43,14 +44,17 @@ class Chunks:
 
     def judged(self) -> Iterator[tuple[Results, Locate]]:
         """Judge each chunk, and yield the results of each call with what places its witnesses."""
-        judge, batch = self._judge, self._batch
+        judge, batch, has_finite_row = self._judge, self._batch, False
         for chunk in batch.chunks():
             case = batch.case(chunk, judge.scope.dtype, self._options)
             refuse(domain_violations(case.overload, case.tensors, case.options))
+            has_finite_row = has_finite_row or not (len(case.units) and case.units.non_finite.all())
             if limit := judge.scope.excess(case):
                 judge.leave_out(f"the part of the batch outside the declared {limit}", f"outside the declared {limit}")
             elif not judge.crashed:
                 yield from self._chunk(chunk, case)
+        if not has_finite_row:
+            raise OracleError("every row of the batch holds NaN or inf, so nothing is left to judge; look upstream")
         if judge.scope.dtype.eps < REFERENCE_EPS and batch.size > EXACT_SIZE:
             judge.leave_out("errors below 2^-40", "so large a batch is judged by the float64 reference")
 

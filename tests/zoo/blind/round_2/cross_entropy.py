@@ -147,7 +147,7 @@ def make_smoothed(bug):
 def make_chunked(bug):
     def cross_entropy(input, target, ignore_index=-100):
         sums, counts = [], []
-        for x, t in zip(input.split(1024), target.split(1024)):
+        for x, t in zip(input.split(1024), target.split(1024), strict=False):
             keep, y = _labels(t, ignore_index)
             sums.append(torch.where(keep, -_pick(x.log_softmax(1), y), 0.0).sum())
             counts.append(keep.sum())
@@ -199,7 +199,7 @@ def make_capped_lanes(bug):
         def forward(ctx, x, target, ignore_index, reduction, z_loss, softcap):
             keep, y = _labels(target, ignore_index)
             parts = []
-            for xs, ys in zip(x.split(512), y.split(512)):
+            for xs, ys in zip(x.split(512), y.split(512), strict=False):
                 u, block = load(xs, softcap)
                 parts.append(torch.stack([*_row_stats(u, block), _pick(u, ys)]))
             m, d, chosen = torch.cat(parts, 1)
@@ -235,7 +235,7 @@ def make_capped_chunks(bug):
     ):
         keep, labels = _labels(target, ignore_index)
         out = []
-        for u, y in zip(input.split(2048), labels.split(2048)):
+        for u, y in zip(input.split(2048), labels.split(2048), strict=False):
             if softcap:
                 u = (u if bug else softcap) * torch.tanh(u / softcap)
             logp = u.log_softmax(1)

@@ -25,7 +25,7 @@ def make_jsd(bug):
     class Kernel(torch.autograd.Function):
         @staticmethod
         def forward(ctx, student, teacher):
-            rows, grads = zip(*map(chunk, student.split(1024), teacher.split(1024)))
+            rows, grads = zip(*map(chunk, student.split(1024), teacher.split(1024)), strict=False)
             ctx.save_for_backward(torch.cat(grads))
             ctx.dtype = student.dtype
             return torch.cat(rows)
@@ -67,10 +67,7 @@ def make_cosine(bug):
             a, b = x1.float(), x2.float()
             dot, aa, bb = (v.sum(dim, keepdim=True) for v in (a * b, a * a, b * b))
             na, nb = aa.sqrt().clamp(min=eps), bb.sqrt().clamp(min=eps)
-            if bug:
-                norms = (aa.to(x1.dtype) * bb.to(x1.dtype)).float().sqrt().clamp(min=eps * eps)
-            else:
-                norms = na * nb
+            norms = (aa.to(x1.dtype) * bb.to(x1.dtype)).float().sqrt().clamp(min=eps * eps) if bug else na * nb
             cos = dot / norms
             ctx.save_for_backward(x1, x2, na, nb, norms, cos)
             ctx.dim = dim

@@ -41,7 +41,7 @@ def _fused(value, slopes, narrow_output=False, narrow_sum=False):
             scale = grad.float() / x.numel() if ctx.reduction == "mean" else grad.float()
             grads = [
                 (scale * slope).to(x.dtype) if needed and slope is not None else None
-                for slope, needed in zip(slopes(x.float(), t.float(), *ctx.options), ctx.needs_input_grad)
+                for slope, needed in zip(slopes(x.float(), t.float(), *ctx.options), ctx.needs_input_grad, strict=False)
             ]
             return *grads, None, *[None] * len(ctx.options)
 

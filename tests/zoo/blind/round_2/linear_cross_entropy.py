@@ -24,7 +24,7 @@ def _function(narrow_accumulator=False, filter_tiles=False):
             y = target.masked_fill(~keep, 0)
             w32, b32 = w.float(), None if bias is None else bias.float()
             rows = []
-            for xs, ys in zip(x.split(CHUNK), y.split(CHUNK)):
+            for xs, ys in zip(x.split(CHUNK), y.split(CHUNK), strict=False):
                 rows.append(-F.linear(xs.float(), w32, b32).log_softmax(1).gather(1, ys[:, None])[:, 0])
             rows = torch.where(keep, torch.cat(rows), 0.0)
             ctx.save_for_backward(x, w, bias, y, keep)
@@ -42,7 +42,7 @@ def _function(narrow_accumulator=False, filter_tiles=False):
             dw = torch.zeros(w.shape, dtype=w.dtype if narrow_accumulator else torch.float32)
             db = torch.zeros(w.shape[0], dtype=torch.float32)
             dx = []
-            for xs, ys, ss in zip(x.split(CHUNK), y.split(CHUNK), scale.split(CHUNK)):
+            for xs, ys, ss in zip(x.split(CHUNK), y.split(CHUNK), scale.split(CHUNK), strict=False):
                 xs = xs.float()
                 g = F.linear(xs, w32, b32).softmax(1)
                 g[torch.arange(len(ys)), ys] -= 1.0
