@@ -165,7 +165,9 @@ def _numbers(witness: Graded, *, refined: bool = True) -> tuple[Any, Any, int | 
     tensor = shaped_like(case, quantity)
 
     def restored(array: Array) -> Array:
-        return np.asarray(unflatten(tensor, array, case.batch, case.options) if witness.by_unit else array[0])
+        whole = unflatten(tensor, array, case.batch, case.options) if witness.by_unit else array[0]
+        # A tensor that is shared, or that broadcasts, lacks the batch axes even if there is only one unit.
+        return np.asarray(whole).reshape(case.shape(quantity))
 
     observed = restored(numbers.observed)
     other = observed if witness.other is None else restored(witness.other)

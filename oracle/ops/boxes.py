@@ -19,6 +19,8 @@ from oracle.spec.domains import NON_NEGATIVE
 from oracle.spec.dtypes import Array
 from oracle.spec.op import REDUCTION, Op, Option, Overload, Role, Tensor
 
+_LARGEST_SIDE = 2.0**15
+
 
 @dataclass(frozen=True)
 class Pair:
@@ -98,7 +100,8 @@ def complete(pair: Pair) -> Any:
 
 
 def corners(boxes: Array) -> Array:
-    """The `boxes` with each pair of coordinates in order."""
+    """The `boxes` with each pair of coordinates in order, and inside the largest of images."""
+    boxes = np.where(np.isfinite(boxes), np.clip(boxes, -_LARGEST_SIDE, _LARGEST_SIDE), boxes).astype(boxes.dtype)
     return np.concatenate([np.minimum(boxes[..., :2], boxes[..., 2:]), np.maximum(boxes[..., :2], boxes[..., 2:])], -1)
 
 
@@ -137,7 +140,7 @@ def box_loss(name: str, formula: Callable[[Pair], Any], alias: str) -> Op:
     definition.__doc__ = formula.__doc__
     parameters = (
         Tensor("boxes1", core="B", arranged=corners, synonyms=("pred", "pred_boxes")),
-        Tensor("boxes2", core="B", arranged=corners, role=Role.LABEL, synonyms=("target", "target_boxes")),
+        Tensor("boxes2", core="B", arranged=corners, grad=False, role=Role.LABEL, synonyms=("target", "target_boxes")),
         REDUCTION,
         Option("eps", 1e-7, (0.25,), NON_NEGATIVE, explored=False),
     )
