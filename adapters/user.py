@@ -65,8 +65,8 @@ class Implementation(Backend):
         if overload not in overloads:
             return None
         if op.adapt:
-            adapted, own = op.adapt(loaded, overload, self.rename, self.pins), {*overload.tensors, *overload.options}
-            pins = {name: value for name, value in self.pins.items() if name in own}
+            adapted, known = op.adapt(loaded, overload, self.rename, self.pins), {*overload.tensors, *overload.options}
+            pins = {name: value for name, value in self.pins.items() if name in known}
             direct = replace(self, rename={}, pins=pins, limits=declared, original=loaded.value)
             return direct.adapter_of(adapted, replace(op, adapt=None), overload, device)
 
