@@ -54,8 +54,11 @@ class _Path:
 
     def trace(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "call":
+            if not _is_own_code(frame.f_globals.get("__name__")):
+                return None
+            # Python 3.13 traces a frame's instructions only if it has its trace function first.
+            frame.f_trace = self.trace
             frame.f_trace_opcodes = True
-            return self.trace if _is_own_code(frame.f_globals.get("__name__")) else None
         if event == "exception" and not isinstance(argument[1], StopIteration | GeneratorExit):
             if argument[1] is not self.error:
                 self.error, self.failed = argument[1], set()

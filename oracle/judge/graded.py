@@ -165,7 +165,9 @@ class Graded:
     def symptoms(self) -> Iterator[tuple[Symptom, Array]]:
         """Each symptom with the rows that have it, those on ordinary inputs first."""
         for cause in self.defects:
-            yield Symptom(Verdict.WRONG, cause, cause in self.shared_defects, self._is_extreme()), np.arange(0)
+            # A crash ends the check, so on whatever input it came, the run must not pass.
+            is_excused = cause is not Cause.CRASH and self._is_extreme()
+            yield Symptom(Verdict.WRONG, cause, cause in self.shared_defects, is_excused), np.arange(0)
         if self.unlike is not None and self.unlike.any():
             yield Symptom(Verdict.CONVENTION, Cause.UNLIKE), np.flatnonzero(self.unlike)
         for rank in (WRONG, IMPRECISE):
