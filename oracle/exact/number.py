@@ -282,7 +282,7 @@ def real(value: Operand) -> Real:
 def select(mask: Array, chosen: Operand, otherwise: Operand) -> Real:
     chosen, otherwise = real(chosen), real(otherwise)
     links = ((chosen, lambda g, _: select(mask, g, 0)), (otherwise, lambda g, _: select(mask, 0, g)))
-    return linear(lambda a, b: np.where(mask, a, b), links)
+    return linear(lambda a, b: np.asarray(np.where(mask, a, b)), links)
 
 
 def stack(items: Iterable[Operand]) -> Real:

@@ -13,6 +13,7 @@ from oracle.definitions.graph.node import Kind, Node
 from oracle.definitions.graph.primitives import floats, number
 from oracle.definitions.graph.recorded import Recorded
 from oracle.exact.arithmetic import Doubles, balls
+from oracle.exact.marks import INFINITE
 from oracle.exact.number import Real, gradient
 from oracle.exact.state import PassState, current
 from oracle.exact.tensors import Value
@@ -65,6 +66,10 @@ class Replay:
         """What the `node` means on the witness."""
         with self._pass():
             return floats(compute(node, self._values))[..., 0]
+
+    def is_infinite(self, node: Node) -> Array:
+        """Where the real `node` means infinity, and not just a number that is too large to hold."""
+        return np.broadcast_to(self._values[node].has(INFINITE), (*node.shape, 1))[..., 0]
 
     def observed(self, node: Node) -> Array:
         """What the framework held for the `node`."""

@@ -62,23 +62,20 @@ def not_finite(replay: Replay, quantity: Quantity) -> Iterator[Suspect]:
     steps = [x for x in _reals(replay) if not quantity.arg or not x.custom]
     fresh, poles = [], []
     for step in steps:
-        observed, exact = replay.observed(step.result), replay.exact(step.result)
+        observed = replay.observed(step.result)
         operands = [replay.observed(each) for each in step.operands]
         made_nan = np.isnan(observed).any() and not any(np.isnan(x).any() for x in operands)
         made_inf = np.isinf(observed).any() and all(np.isfinite(x).all() for x in operands)
         if made_inf or made_nan:
             bad = np.isnan(observed) if made_nan else np.isinf(observed)
-            fresh.append((_is_harmless(step, bad, exact), _not_finite(replay, step, bad, operands)))
+            is_harmless = not made_nan and replay.is_infinite(step.result)[bad].all()
+            fresh.append((is_harmless, _not_finite(replay, step, bad, operands)))
         elif quantity.arg and replay.moves_with(step.result, quantity.arg) and (pole := _pole(replay, step, operands)):
             poles.append(pole)
     # A mask or log 0 is meant to be infinite, so the step that turns it into NaN is the one to name.
     yield from (suspect for is_harmless, suspect in fresh if not is_harmless)
     yield from poles
     yield from (suspect for is_harmless, suspect in fresh if is_harmless)
-
-
-def _is_harmless(step: Step, bad: Array, exact: Array) -> bool:
-    return step.observed is not None and bool(np.isinf(exact[bad]).all() and np.isinf(step.observed[bad]).all())
 
 
 def _not_finite(replay: Replay, step: Step, bad: Array, operands: list[Array]) -> Suspect:

@@ -1,6 +1,6 @@
 """Record a JAX function by walking through its jaxpr."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -34,14 +34,41 @@ def record(graph: Graph, function: Callable[..., Any], arrays: Sequence[Array], 
     inputs = [graph.add_input(array) for array in arrays]
     with jax.enable_x64(dtype is DType.FLOAT64 or x64_is_on()):
         typed = [_typed(array, dtype) for array in arrays]
-        try:
-            # A new function each time, as JAX would otherwise reuse the trace of one whose code has changed.
-            closed = jax.make_jaxpr(lambda *tensors: enter(function, *tensors))(*typed)
-        except jax.errors.JAXTypeError as error:
-            raise Unsupported(f"JAX cannot trace the function: {summary(error)}; write it so that jit can") from error
+        closed = _traced(function, typed)
+        unrounded = _unrounded(closed, function, arrays) if dtype.numpy.itemsize <= 2 else {}
         given = [_Tensor(x, array if graph.observes else None) for x, array in zip(inputs, typed, strict=True)]
-        (output,) = _Walk(graph).through(closed, given)
+        (output,) = _Walk(graph, unrounded).through(closed, given)
     graph.output = output.node
+
+
+def _traced(function: Callable[..., Any], arrays: Sequence[Array]) -> Any:
+    try:
+        # A new function each time, as JAX would otherwise reuse the trace of one whose code has changed.
+        return jax.make_jaxpr(lambda *tensors: enter(function, *tensors))(*arrays)
+    except jax.errors.JAXTypeError as error:
+        raise Unsupported(f"JAX cannot trace the function: {summary(error)}; write it so that jit can") from error
+
+
+def _unrounded(closed: Any, function: Callable[..., Any], arrays: Sequence[Array]) -> dict[int, Any]:
+    """By the identity of each 16-bit literal of the jaxpr, the number that JAX rounded to make it.
+
+    A trace in float32 has the same literals in the same order, but for those that ask for the dtype, as `finfo` does.
+    """
+    try:
+        wide = list(_literals(_traced(function, [_typed(array, DType.FLOAT32) for array in arrays])))
+    except TypeError:
+        return {}
+    narrow = list(_literals(closed))
+    pairs = zip(narrow, wide, strict=True) if len(narrow) == len(wide) else ()
+    return {id(x): y.val for x, y in pairs if np.array_equal(np.asarray(y.val).astype(x.aval.dtype), x.val)}
+
+
+def _literals(closed: Any) -> Iterator[Any]:
+    for equation in getattr(closed, "jaxpr", closed).eqns:
+        yield from (atom for atom in equation.invars if isinstance(atom, Literal))
+        for parameter in jax.tree.leaves(equation.params):
+            if hasattr(getattr(parameter, "jaxpr", parameter), "eqns"):
+                yield from _literals(parameter)
 
 
 def _typed(array: Array, dtype: DType) -> Array:
@@ -51,6 +78,8 @@ def _typed(array: Array, dtype: DType) -> Array:
 @dataclass(frozen=True)
 class _Walk:
     graph: Graph
+    #: What some literals stand for, by their identity.
+    unrounded: Mapping[int, Any]
     #: Inside one of JAX's own functions, the user's call of it.
     source: Source | None = None
     #: Inside a function with its own derivative, `stop_gradient` has no effect.
@@ -63,7 +92,11 @@ class _Walk:
         known |= dict(zip(jaxpr.invars, given, strict=True))
 
         def read(atom: Any) -> _Tensor:
-            return self._constant(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else known[atom]
+            return (
+                known[atom]
+                if not isinstance(atom, Literal)
+                else self._constant(self.unrounded.get(id(atom), atom.val), atom.aval.dtype)
+            )
 
         for equation in jaxpr.eqns:
             results = self._equation(equation, [read(atom) for atom in equation.invars])

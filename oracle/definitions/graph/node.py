@@ -139,16 +139,16 @@ class Node:
     def __abs__(self) -> "Node":
         return pointwise("abs", self)
 
-    def __lt__(self, other: Operand) -> "Node":
+    def __lt__(self, other: "Node | float") -> "Node":
         return compare("lt", self, other)
 
-    def __le__(self, other: Operand) -> "Node":
+    def __le__(self, other: "Node | float") -> "Node":
         return compare("le", self, other)
 
-    def __gt__(self, other: Operand) -> "Node":
+    def __gt__(self, other: "Node | float") -> "Node":
         return compare("lt", other, self)
 
-    def __ge__(self, other: Operand) -> "Node":
+    def __ge__(self, other: "Node | float") -> "Node":
         return compare("le", other, self)
 
     def __and__(self, other: Operand) -> "Node":

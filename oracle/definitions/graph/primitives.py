@@ -46,7 +46,7 @@ def _constant(value: Array) -> Value:
 def _order(a: Value, b: Value) -> Array:
     """The sign of a - b; NaN where either is undefined, so that comparisons follow IEEE."""
     if not isinstance(a, Real):
-        return np.asarray(a > b).astype(int) - (a < b)
+        return np.asarray((a > b).astype(int) - (a < b))
     if a.marks is None and b.marks is None:
         return a.compare(b)
     odd = a.has(UNDEFINED | INFINITE) | b.has(UNDEFINED | INFINITE)

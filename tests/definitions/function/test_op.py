@@ -139,6 +139,14 @@ def test_the_dtype_is_part_of_the_meaning():
     assert oracle.eval(floored, x=0.0, dtype="bfloat16").reference["value"] == 2**-7
 
 
+def test_a_constant_that_jax_rounds_to_the_dtype_keeps_its_meaning():
+    def shifted(x):
+        return x * 0.1 + jnp.finfo(x.dtype).eps
+
+    exact = oracle.eval(shifted, x=1.0, dtype="bfloat16").reference["value"]
+    assert exact == pytest.approx(0.1 + 2**-7, rel=1e-7)
+
+
 def test_an_activation_needs_no_example_and_can_be_swept():
     def softplus(x):
         return torch.log1p(torch.exp(x))
