@@ -60,7 +60,7 @@ class Implementation(Backend):
 
     def adapter_of(self, loaded: Loaded, op: Op, overload: Overload, device: str | None) -> Adapter | None:
         """As `adapter`, for a function that is already `loaded`."""
-        declared = self.limits or declared_on(loaded.value)
+        declared = declared_on(loaded.value).updated(self.limits or Limits())
         overloads = declared.overloads_of(op)
         if overload not in overloads:
             return None

@@ -274,14 +274,14 @@ def _arrays(expected: Expected) -> list[Array]:
 def _common_offsets(units: Units) -> Array:
     """For each unit, the size of the raw numbers that an implementation may subtract from each other.
 
-    They are a tensor's origin, and the maximum of a row of logits. In any other row, each number may be one.
+    They are a pointwise tensor's origin, and the maximum of a row of logits. In any other row, each number may be one.
     """
     offsets = np.zeros(len(units))
     for name in units.reals:
         tensor, array = units.overload.tensors[name], units.once(name)
         if tensor.relative_to == "max" or (tensor.masked and tensor.core):
             array = array.max(axis=-1, initial=-np.inf)
-        elif tensor.relative_to:
+        elif tensor.relative_to and not tensor.core:
             array = units.arrays[tensor.relative_to]
         elif not tensor.core or tensor.factor or not tensor.continuous:
             continue

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from oracle.exact import Real, anything, exp, fsum, log, maximum, minimum, norm, stored
+from oracle.exact import Real, anything, either, exp, frozen, fsum, log, maximum, minimum, norm, stored
 from oracle.lazy import jnp
 from oracle.ops import stable
 from oracle.ops.stable import Floats, hinge
@@ -20,8 +20,15 @@ def unit(x: Floats, eps: float = 0) -> Floats:
 
 
 def cosine_similarity(x1: Real, x2: Real, eps: Real) -> Real:
-    """x1 · x2 / (max(‖x1‖, eps) max(‖x2‖, eps))"""
-    return fsum(x1 * x2) / (maximum(norm(x1), eps) * maximum(norm(x2), eps))
+    """x1 · x2 / (max(‖x1‖, eps) max(‖x2‖, eps))
+
+    Under the floor, torch's gradient still passes through the norm. That is a convention.
+    """
+
+    def floored(length: Real) -> Real:
+        return either(eps, length + frozen(eps - length)) if length < eps else length
+
+    return fsum(x1 * x2) / (floored(norm(x1)) * floored(norm(x2)))
 
 
 COSINE_SIMILARITY = Op(

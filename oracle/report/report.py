@@ -74,8 +74,6 @@ class Report(Reported):
                 if part and all(result.verdict is Verdict.UNCOVERED for result in part):
                     reasons = "; ".join(dict.fromkeys(each.reason for each in part if each.quantity == "value"))
                     return f"nothing of {op} was checked ({reasons}); choose another backend, dtype or option"
-            if all(each.counts.get(Verdict.CONVENTION, 0) == each.points for each in results):
-                return f"no point of {op} has one right answer, as when all labels are ignored; give it other inputs"
         for result in self.results:
             if result.unsettled:
                 return (

@@ -69,6 +69,11 @@ class Limits:
                 raise unknown("limit", name, names)
         return cls(**{spellings.get(name, name): value for name, value in given.items()})
 
+    def updated(self, other: "Limits") -> "Limits":
+        """These limits, with each one that the `other` sets in place of its own."""
+        given = {name: value for name, value in vars(other).items() if value != getattr(Limits(), name)}
+        return replace(self, **{**given, "range": {**self.range, **other.range}})
+
     def for_overload(self, overload: Overload) -> "Limits":
         """The limits with the `overload`'s own names. `input` is its first tensor, whatever it calls that."""
         first = "input" if "input" in overload.tensors else overload.main.name

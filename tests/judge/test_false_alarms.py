@@ -42,6 +42,12 @@ ONE_BELOW = 199.99999999999997
             "float32",
             {"input": [[3e38, 0.0]], "linear_weight": [[5.0, 0], [0, 0]], "target": [0]},
         ),
+        # Two long distances are each rounded before one is taken from the other.
+        ("triplet_margin_loss", "float32", {"anchor": [[0, 3000]], "positive": [[1, -1]], "negative": [[0, 0]]}),
+        # The gradient passes through the floor of a norm.
+        ("cosine_similarity", "float32", {"x1": [[0.09, -0.25]], "x2": [[0, 1]], "eps": 0.5}),
+        # One element has no direction to turn to, so the slope's terms cancel.
+        ("cosine_similarity", "float32", {"x1": [[-2.4]], "x2": [[0.7]]}),
         # Thousands of equal terms, added one after another.
         ("multi_margin_loss", "float64", {"input": [[0.1] * 4099], "target": [7]}),
     ],

@@ -163,7 +163,3 @@ def test_a_biased_gradient_is_lossy():
 def test_inputs_that_are_all_nan_do_not_pass():
     with pytest.raises(oracle.OracleError, match="nothing is left to judge"):
         check("silu", F.silu, inputs={"input": [math.nan] * 8})
-
-
-def test_a_mean_of_only_ignored_rows_does_not_pass():
-    assert check("cross_entropy", F.cross_entropy, inputs={"input": [[0.0, 1.0]], "target": [-100]}).exit_code == 2

@@ -96,3 +96,13 @@ def test_a_kernel_that_needs_a_limit_is_told_which():
 
     report = oracle.compare("relu", only_matrices, dtype="float32")
     assert not report.passed and "--limit ndim=2" in " ".join(str(report).split())
+
+
+def test_a_given_limit_adds_to_those_on_the_function():
+    @oracle.limits(ndim=2)
+    def flat(input):
+        assert input.ndim == 2
+        assert input.is_contiguous()
+        return input.relu()
+
+    assert oracle.compare("relu", flat, dtype="float32", values_only=True, limits={"contiguous": True}).passed

@@ -54,7 +54,7 @@ def jax_log_softmax(logits, labels):
     return -jnp.take_along_axis(log_p, jnp.expand_dims(labels, axis), axis).squeeze(axis).astype(logits.dtype)
 
 
-@faulty(OP, "common-offset")
+@faulty(OP, "common-offset", strict=True)
 def logsumexp_less_the_logit(x, labels):
     x = classes_last(x)
     return x.logsumexp(-1) - picked(x, labels)
