@@ -100,7 +100,12 @@ def _in_full(grader: Grader, witness: Graded, symptom: Symptom, like: str) -> Fi
     blame = grader.blame(witness, grader) if grader.blame and symptom.verdict is not Verdict.CONVENTION else None
     blame = blame or Blame("")
     # The diagnosis goes by an op's landmarks, and a recorded function has its edges inside.
-    if blame.cause and case.overload.screens_itself and symptom.verdict is not Verdict.LOSSY:
+    if (
+        blame.cause
+        and case.overload.screens_itself
+        and symptom.verdict is not Verdict.LOSSY
+        and cause is not Cause.OFFSET
+    ):
         cause = blame.cause
     text, observed, exact, spot = cause.text, witness.defects.get(symptom.cause), None, None
     if observed is not None:

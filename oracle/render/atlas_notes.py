@@ -63,14 +63,6 @@ NOTES = (
     ),
     Note(
         "torch",
-        ("cosine_similarity",),
-        _FLOORS,
-        "ATen keeps each norm from falling below `eps`, and leaves that floor out of the derivative.",
-        small=("x1", "x2"),
-        norm=1e-8,
-    ),
-    Note(
-        "torch",
         ("ctc_loss",),
         (Cause.MISMATCH,),
         "The gradient assumes that a `log_softmax` made the input, and is right once it has passed through one.",

@@ -31,7 +31,7 @@ def clamped_gap(a, b, y, margin=0.0, reduction="mean"):
     return reduce((margin + y * (b - a)).clamp(min=0), reduction)
 
 
-@faulty("margin_ranking_loss", "common-offset")
+@faulty("margin_ranking_loss", "common-offset", strict=True)
 def margin_added_before_the_difference(a, b, y, margin=0.0):
     return (margin - y * a + y * b).clamp(min=0)
 

@@ -69,7 +69,7 @@ def both_masks_hold_at_delta(x, y, delta=1.0):
     return with_slope(lambda x, y: F.huber_loss(x, y, "none", delta), slope)(x, y)
 
 
-@faulty("huber_loss", "overflow")
+@faulty("huber_loss", "overflow", strict=True)
 def branches_blended_by_masks(x, y, delta=1.0):
     d = x - y
     return (d.abs() < delta) * (d * d / 2) + (d.abs() >= delta) * (delta * (d.abs() - delta / 2))
