@@ -116,7 +116,9 @@ class _Inquiry:
         is_mendable = is_own_meaning or (suspect and suspect.cause not in (None, Cause.SATURATION))
         mend = self._mend(step.source, adapter) if is_mendable else None
         if suspect is None:
-            return mend and Blame(_line(step.source, mend.line), f"{mend.text}; with that, the finding is gone")
+            return (
+                Blame(_line(step.source, mend.line), f"{mend.text}; with that, the finding is gone") if mend else None
+            )
         usual = suspect.cause.remedy if suspect.cause else ""
         advice = f"{mend.text}; with that, the finding is gone" if mend else usual
         if mend and mend.line != step.source.span[0]:

@@ -159,7 +159,7 @@ def _rounded(step: Step) -> Override:
 
 def _relative_error(replay: Replay, node: Node) -> Array:
     exact = replay.exact(node)
-    return np.nan_to_num(np.abs(replay.observed(node) - exact) / np.abs(exact), nan=0, posinf=0)
+    return np.asarray(np.nan_to_num(np.abs(replay.observed(node) - exact) / np.abs(exact), nan=0, posinf=0))
 
 
 def _amplifying(replay: Replay, steps: list[Step]) -> Iterator[Suspect]:

@@ -5,9 +5,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from oracle.cases.regimes import GAP, margins
+from oracle.cases.regimes import margins
 from oracle.definitions.function.guesses import ADDITIVE_MASK, Guess
-from oracle.spec.case import Regime
+from oracle.spec.case import GAP, Regime
 from oracle.spec.domains import REAL, Classes, Interval
 from oracle.spec.dtypes import Array
 from oracle.spec.op import Role
@@ -45,7 +45,9 @@ def normalized(guess: Guess, array: Array) -> Array:
     if axis is None:
         return array
     if guess.interval is None:
-        return np.moveaxis(np.arange(array.shape[axis]) == array.argmax(axis)[..., None], -1, axis).astype(array.dtype)
+        return np.asarray(
+            np.moveaxis(np.arange(array.shape[axis]) == array.argmax(axis)[..., None], -1, axis).astype(array.dtype)
+        )
     if guess.is_logarithmic:
         array = np.where(np.isinf(array).all(axis, keepdims=True), 0, array)
         return np.asarray(np.minimum(array - np.logaddexp.reduce(array, axis, keepdims=True), 0))

@@ -136,7 +136,7 @@ class Edges:
                 for at, row in zip(starts, rows, strict=True)
                 if (moves[at][:2], row) == (moves[starts[0]][:2], rows[0])
             ]
-            brackets += [(number, row, *moves[at], moves[at + 1][2]) for row, at in chosen[:4]]
+            brackets += [(number, int(row), *moves[at], moves[at + 1][2]) for row, at in chosen[:4]]
         return list(dict.fromkeys(self._narrowed(call, brackets))) if brackets else []
 
     def _narrowed(self, call: Call, brackets: Sequence[tuple[int, int, str, int, float, float]]) -> list[Root]:

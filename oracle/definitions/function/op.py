@@ -287,7 +287,8 @@ def _has_derivatives(graph: Graph) -> bool:
 
 def _tries(calls: FunctionCalls, name: str) -> tuple[float, ...]:
     """A quarter of the option's value, which is likely to be valid too, if the function takes it and uses it."""
-    value = float(calls.options[name] or 0)
+    value = calls.options[name]
+    assert isinstance(value, float)
     if 0 < abs(value) < _EPSILON or value < 0:
         return ()
     call, other = plain_calls(calls.guesses, calls.example, calls.axes.small)[1], value / 4 or 0.25

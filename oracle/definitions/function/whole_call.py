@@ -9,7 +9,6 @@ from functools import cached_property
 import numpy as np
 
 from oracle.cases.plan import FIRST_ORDER, Plan, Setting
-from oracle.cases.regimes import TRAINING
 from oracle.cases.sampler import Sampler
 from oracle.cases.workloads import LOSS_SCALE
 from oracle.definitions.function import stress
@@ -20,7 +19,7 @@ from oracle.definitions.function.guesses import Guess
 from oracle.definitions.function.meaning import Meaning
 from oracle.definitions.graph.graph import Graph
 from oracle.definitions.graph.recorded import Refused
-from oracle.spec.case import Case, Regime, Variant
+from oracle.spec.case import TRAINING, Case, Regime, Variant
 from oracle.spec.domains import Classes
 from oracle.spec.dtypes import Array, DType
 from oracle.spec.op import Options
@@ -205,7 +204,7 @@ class FunctionCalls:
             found = [call for call in found if self._takes(call, options, dtype)]
         work = self.axes.figures(_sizes_of(self.guesses, calls[0])).work
         most, seen = min(max(_EXACT_WORK // work, _FEWEST_EXACT), _MOST_EXACT), Counter[object]()
-        tied, others = [], []
+        tied, others = list[Call](), list[Call]()
         for call, touched in zip(found, edges.touched(found), strict=True):
             seen[touched] += 1
             (tied if any(touched) and seen[touched] <= 2 and len(tied) < most else others).append(call)

@@ -60,7 +60,7 @@ def _extreme(reduce: Callable[[Node, Sequence[int]], Node], descending: bool) ->
 
 def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Node:
     if rounding_mode is None:
-        return node(a) / b
+        return pointwise("div", a, b, least=Kind.REAL)
     return c.floor_divide(a, b) if rounding_mode == "floor" else c.truncated_divide(a, b)
 
 
@@ -172,7 +172,7 @@ def _convolution(x: Node, weight: Node, bias: Node | None, *settings: Any) -> No
     # Position 0 holds the zero that pads.
     positions = np.pad(1 + np.arange(x.size).reshape(x.shape), [(0, 0), (0, 0), *((n, n) for n in padding)])
     reach = tuple((np.array(window) - 1) * dilation + 1)
-    patches = np.lib.stride_tricks.sliding_window_view(positions, reach, tuple(range(2, x.ndim)))  # type: ignore[call-overload]
+    patches: Any = np.lib.stride_tricks.sliding_window_view(positions, reach, tuple(range(2, x.ndim)))
     patches = patches[(..., *(slice(None, None, n) for n in (*stride, *dilation)))]
     places = math.prod(patches.shape[2 : x.ndim])
     patches = patches.reshape(x.shape[0], groups, -1, places, math.prod(window)).swapaxes(3, 4)
@@ -204,7 +204,7 @@ def _scaled_sum(x: Node, term: Node, beta: float, alpha: float) -> Node:
 
 
 def _linspace(start: Any, end: Any, steps: int) -> Node:
-    return start + (node(end) - start) * np.arange(steps) / max(steps - 1, 1)
+    return node(start) + (node(end) - node(start)) * node(np.arange(steps)) / max(steps - 1, 1)
 
 
 def _arange(start: float, end: float, step: float = 1) -> Node:

@@ -88,15 +88,16 @@ class _Walk:
     def through(self, closed: Any, given: Sequence[_Tensor]) -> list[_Tensor]:
         """The results of a jaxpr on the `given` tensors."""
         jaxpr = getattr(closed, "jaxpr", closed)
-        known = dict(zip(jaxpr.constvars, map(self._constant, getattr(closed, "consts", ())), strict=True))
+        known: dict[Any, _Tensor] = dict(
+            zip(jaxpr.constvars, map(self._constant, getattr(closed, "consts", ())), strict=True)
+        )
         known |= dict(zip(jaxpr.invars, given, strict=True))
 
         def read(atom: Any) -> _Tensor:
-            return (
-                known[atom]
-                if not isinstance(atom, Literal)
-                else self._constant(self.unrounded.get(id(atom), atom.val), atom.aval.dtype)
-            )
+            dtype = atom.aval.dtype
+            if isinstance(atom, Literal):
+                return self._constant(self.unrounded.get(id(atom), atom.val), dtype)
+            return known[atom]
 
         for equation in jaxpr.eqns:
             results = self._equation(equation, [read(atom) for atom in equation.invars])
@@ -104,7 +105,7 @@ class _Walk:
         return [read(atom) for atom in jaxpr.outvars]
 
     def _constant(self, value: Any, dtype: Any = None) -> _Tensor:
-        if jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key):
+        if jax.numpy.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key):
             return _Tensor(constant(np.zeros(value.shape, int)), value)
         return _Tensor(constant(value), np.asarray(value, dtype) if self.graph.observes else None)
 
@@ -168,7 +169,7 @@ class _Walk:
         results = []
         for place, (variable, array) in enumerate(zip(equation.outvars, arrays, strict=True)):
             shape, dtype = variable.aval.shape, variable.aval.dtype
-            if meaning is None or jax.dtypes.issubdtype(dtype, np.complexfloating):
+            if meaning is None or jax.numpy.issubdtype(dtype, np.complexfloating):
                 results.append(_Tensor(unsupported(_reason(name, nodes, source), shape, _kind(dtype)), array))
                 continue
             result = meaning[place].to(_kind(dtype))
@@ -188,7 +189,7 @@ def _kept(going: _Tensor, new: _Tensor, old: _Tensor) -> _Tensor:
 
 
 def _kind(dtype: Any) -> Kind:
-    return Kind.INTEGER if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) else Kind.of(dtype)
+    return Kind.INTEGER if jax.numpy.issubdtype(dtype, jax.dtypes.prng_key) else Kind.of(dtype)
 
 
 def _reason(name: str, operands: Sequence[Node], source: Source | None) -> str:

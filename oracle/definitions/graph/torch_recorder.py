@@ -203,5 +203,6 @@ def _watching_escapes(recorder: _Recorder) -> Iterator[None]:
 
         return escape
 
-    with mock.patch.multiple(torch.Tensor, **{name: watched(name) for name in _ESCAPES}):
+    methods: dict[str, Any] = {name: watched(name) for name in _ESCAPES}
+    with mock.patch.multiple(torch.Tensor, **methods):
         yield
