@@ -13,7 +13,7 @@ from oracle.exact.state import called_in
 from oracle.expect import tolerance
 from oracle.expect.confirm import mpmath_results
 from oracle.expect.doubles import term_sizes
-from oracle.expect.scale import scales, unit_gain
+from oracle.expect.scale import scales, small_norms, unit_gain
 from oracle.expect.screen import screened_truth, summed_gradient
 from oracle.expect.solution import Solution, essentials
 from oracle.expect.tolerance import Expected
@@ -275,6 +275,7 @@ def _common_offsets(units: Units) -> Array:
     """For each unit, the size of the raw numbers that an implementation may subtract from each other.
 
     They are a pointwise tensor's origin, and the maximum of a row of logits. In any other row, each number may be one.
+    Where the op divides by a small norm, they count in units of that.
     """
     offsets = np.zeros(len(units))
     for name in units.reals:
@@ -285,5 +286,6 @@ def _common_offsets(units: Units) -> Array:
             array = units.arrays[tensor.relative_to]
         elif not tensor.core or tensor.factor or not tensor.continuous:
             continue
-        offsets = np.maximum(offsets, per_unit(np.where(np.isfinite(array), np.abs(array), 0), np.maximum, 0))
+        offset = per_unit(np.where(np.isfinite(array), np.abs(array), 0), np.maximum, 0)
+        offsets = np.maximum(offsets, offset / small_norms(units, name))
     return offsets

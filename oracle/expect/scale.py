@@ -26,17 +26,31 @@ _SMALL = 0.5
 
 
 def unit_gain(units: Units, quantity: Quantity | None = None) -> Array:
-    """The product of each unit's weights, as it scales the `quantity`.
+    """The product of each unit's weights and small norms, as it scales the `quantity`.
 
     A derivative by a weight does not grow with that weight. One that weighs only a part of the result counts as at
-    least 1.
+    least 1. A derivative by a tensor that the op normalises grows as its norm falls below 1.
     """
     gain = np.ones(len(units))
     for name in units.reals:
         tensor = units.overload.tensors[name]
         if tensor.factor and not (quantity and name in (quantity.arg, quantity.along)):
             gain = gain * np.maximum(per_unit(np.abs(units.once(name)), np.maximum, 0), tensor.partial)
+        if tensor.norm and quantity:
+            gain = gain / small_norms(units, name) ** _times_by(quantity, name)
     return gain
+
+
+def small_norms(units: Units, name: str) -> Array:
+    """For each of the `units`, the norm that the op divides the tensor `name` by, if that is below 1. Otherwise 1."""
+    norm = units.overload.tensors[name].norm
+    least = per_unit(norm(units.once(name), units.options), np.fmin, 1) if norm else np.ones(1)
+    return np.where(least > 0, least, 1)
+
+
+def _times_by(quantity: Quantity, name: str) -> int:
+    """How often the `quantity` is differentiated by the tensor `name`."""
+    return (quantity.arg == name) + (quantity.mode is Mode.HESS and quantity.along == name)
 
 
 def scales(units: Units, quantities: Sequence[Quantity]) -> dict[Quantity, float]:

@@ -11,12 +11,17 @@ from oracle.ops import stable
 from oracle.ops.stable import Floats, hinge
 from oracle.spec.domains import NON_NEGATIVE, POSITIVE, REAL, SIGN, Integers, Interval
 from oracle.spec.dtypes import Array
-from oracle.spec.op import REDUCTION, Op, Option, Overload, Role, Tensor, along_dim
+from oracle.spec.op import REDUCTION, Op, Option, Options, Overload, Role, Tensor, along_dim
 
 
 def unit(x: Floats, eps: float = 0) -> Floats:
     length = stable.norm(x)[..., None]
     return x / jnp.where(length > eps, length, eps)
+
+
+def floored_norm(rows: Array, options: Options) -> Array:
+    """The length of each of the `rows`, but no less than the eps of the `options`."""
+    return np.asarray(np.maximum(np.linalg.norm(rows, axis=-1), float(options.get("eps") or 0)))
 
 
 def cosine_similarity(x1: Real, x2: Real, eps: Real) -> Real:
@@ -36,8 +41,8 @@ COSINE_SIMILARITY = Op(
     (
         Overload(
             (
-                Tensor("x1", core="D", axes=along_dim),
-                Tensor("x2", core="D", axes=along_dim),
+                Tensor("x1", core="D", axes=along_dim, norm=floored_norm),
+                Tensor("x2", core="D", axes=along_dim, norm=floored_norm),
                 Option("dim", 1, (0, -1, -2)),
                 Option("eps", 1e-8, (0.5,), POSITIVE),
             ),
@@ -68,8 +73,8 @@ COSINE_EMBEDDING = Op(
     (
         Overload(
             (
-                Tensor("input1", core="D"),
-                Tensor("input2", core="D"),
+                Tensor("input1", core="D", norm=floored_norm),
+                Tensor("input2", core="D", norm=floored_norm),
                 Tensor("target", SIGN, role=Role.LABEL),
                 Option("margin", 0.0, (0.5, -0.3), REAL),
                 REDUCTION,
@@ -159,7 +164,7 @@ NTXENT = Op(
     (
         Overload(
             (
-                Tensor("input", core="ND"),
+                Tensor("input", core="ND", norm=floored_norm),
                 Tensor(
                     "target",
                     Integers("any labels", draw_groups, lambda target: np.ones(target.shape, bool)),

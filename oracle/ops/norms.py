@@ -12,7 +12,7 @@ from oracle.ops.stable import Floats
 from oracle.spec.case import Regime
 from oracle.spec.domains import NON_NEGATIVE, REAL
 from oracle.spec.dtypes import Array
-from oracle.spec.op import Batching, Op, Option, Overload, Tensor
+from oracle.spec.op import Batching, Op, Option, Options, Overload, Tensor
 
 
 def rms_norm(input: Real, weight: Real | None, eps: Real, offset: Real | int) -> Real:
@@ -59,7 +59,17 @@ def shifted_rows(sampler: Any) -> Iterator[dict[str, Array]]:
     yield {"input": rows * np.repeat([1e-1, 1e-2, 1e-3, 3e-4, 1e-4], 2)[:, None]}
 
 
-HIDDEN = Tensor("input", core="D", synonyms=("hidden_states", "x", "X"))
+def root_mean_square(rows: Array, options: Options) -> Array:
+    """What an RMS norm divides the `rows` by, under the `options`."""
+    return np.asarray(np.sqrt(np.mean(rows * rows, axis=-1) + float(options["eps"] or 0)))
+
+
+def deviation(rows: Array, options: Options) -> Array:
+    """What a layer norm divides the `rows` by, under the `options`."""
+    return root_mean_square(rows - rows.mean(axis=-1, keepdims=True), options)
+
+
+HIDDEN = Tensor("input", core="D", synonyms=("hidden_states", "x", "X"), norm=root_mean_square)
 GAIN = Tensor("weight", REAL, "D", Batching.SHARED, optional=True, synonyms=("W", "w", "gamma", "scale", "g"))
 BIAS = replace(GAIN, name="bias", synonyms=("B", "b", "beta"))
 # Without an eps, a tiny row has a vast gradient whose terms cancel, so 0 is valid and is not tried.
@@ -80,7 +90,7 @@ LAYER_NORM = Op(
     (
         replace(
             _RMS_NORM,
-            parameters=(HIDDEN, GAIN, BIAS, replace(EPS, default=1e-5, tries=(0.25, 1e-6))),
+            parameters=(replace(HIDDEN, norm=deviation), GAIN, BIAS, replace(EPS, default=1e-5, tries=(0.25, 1e-6))),
             definition=layer_norm,
             stable=stable_layer_norm,
         ),

@@ -21,12 +21,12 @@ from oracle.report.ranking import FindingGroup, Member, mode_of, ranked
 from oracle.report.report import Report
 from oracle.report.results import Finding, LandmarkResult, Result
 from oracle.report.wording import onset_of, onset_words, quantity_words, witness_words
-from oracle.spec.dtypes import DType
+from oracle.spec.dtypes import STANDARD, DType
 from oracle.spec.literals import brief
 from oracle.spec.quantity import Mode
 
 _VERSIONED = ("torch", "jax", "optax", "python", "machine")
-_REMAKE = "python -m oracle compare --all --json all.json\npython -m oracle atlas all.json --output {}"
+_REMAKE = "python -m oracle compare --all {flags}--json all.json\npython -m oracle atlas all.json --output {page}"
 #: A longer snippet holds a large tensor, and is left to `compare -v`.
 _LONGEST_SNIPPET = 2000
 
@@ -90,7 +90,7 @@ def atlas(report: Report, path: str, snippets: str) -> str:
         "# Atlas",
         f"Where each framework differs from exact mathematics. Measured with {code(versions)}, on {code(devices)}. "
         "This page is generated:",
-        fenced(_REMAKE.format(path), "sh"),
+        fenced(_REMAKE.format(flags=_flags(report), page=path), "sh"),
         table(["backend", "ops", *(section.lower() for section in _Section)], rows),
         "The table counts root causes, and the first two kinds can hurt training. Findings of one kind in an op and in "
         "its backward op count once, whatever their dtypes and derivatives, and stand under the one that matters most. "
@@ -224,3 +224,10 @@ def _conventions(landmarks: Sequence[LandmarkResult], backends: Sequence[str]) -
         yield "## Conventions at NaN and infinite inputs"
         yield "Only those in which the backends differ."
         yield table(headers, others)
+
+
+def _flags(report: Report) -> str:
+    """The flags under which `compare` checks as little as the `report` did."""
+    dtypes = list(dict.fromkeys(result.dtype for result in report.results))
+    order = "--order 1 " if report.environment.get("order") == 1 else ""
+    return order + ("" if set(dtypes) == set(STANDARD) else f"--dtype {','.join(dtypes)} ")

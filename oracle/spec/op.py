@@ -73,6 +73,8 @@ class Tensor:
     synonyms: tuple[str, ...] = ()
     #: Turns drawn numbers into valid ones where an interval cannot say what is valid, as with the corners of a box.
     arranged: Callable[[Any], Any] | None = None
+    #: The norm that the op divides each of its rows by, from the rows and the options. Derivatives grow as it shrinks.
+    norm: Callable[[Any, Options], Any] | None = None
 
     @property
     def real(self) -> bool:

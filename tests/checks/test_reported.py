@@ -68,10 +68,11 @@ def test_the_reference_gives_the_right_answer(row):
     np.testing.assert_allclose(np.ravel(exact), right, rtol=3e-16)
 
 
-def test_a_common_offset_that_a_float32_rounding_explains_does_not_fail():
+def test_a_common_offset_that_a_float32_rounding_explains_is_not_wrong():
     op, dtype, arguments, _, _ = RIGHT["mlx-4188"]
     report = oracle.compare(op, backend="jax", dtype=dtype, inputs=arguments, values_only=True)
-    assert [(each.verdict, each.fails) for each in report.findings] == [("imprecise", False)]
+    assert {each.verdict for each in report.findings} == {"imprecise", "lossy"}
+    assert report.passed
 
 
 @cache

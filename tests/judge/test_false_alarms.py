@@ -47,7 +47,8 @@ ONE_BELOW = 199.99999999999997
         # The gradient passes through the floor of a norm.
         ("cosine_similarity", "float32", {"x1": [[0.09, -0.25]], "x2": [[0, 1]], "eps": 0.5}),
         # One element has no direction to turn to, so the slope's terms cancel.
-        ("cosine_similarity", "float32", {"x1": [[-2.4]], "x2": [[0.7]]}),
+        ("cosine_similarity", "float32", {"x1": [[-2.4], [-3.792712], [0.0013]], "x2": [[0.7], [-0.02], [3.1]]}),
+        ("layer_norm", "float32", {"input": [[0.0013, 0.0041], [1.0, 1.003]], "eps": 1e-12}),
         # Thousands of equal terms, added one after another.
         ("multi_margin_loss", "float64", {"input": [[0.1] * 4099], "target": [7]}),
     ],

@@ -1,5 +1,6 @@
 """`compare --inputs`: plan one job per backend and dtype, and run one."""
 
+import gc
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -89,6 +90,8 @@ def run_batch(job: BatchJob) -> Done:
             del batch
             whole = WholeCall(judge, case, divisors)
             del case
+            # JAX lets go of a NumPy array only in a collection.
+            gc.collect()
             batch = Batch.of(op, _content(job.inputs), job.keys, job.pins)
         judge.weigh(Chunks(judge, batch, options, whole).judged(), batch.tensors[batch.overload.main.name].shape)
         judge.conclude()

@@ -17,6 +17,7 @@ from oracle.judge.graded import Numbers, Symptom
 from oracle.judge.grouping import Spots
 from oracle.judge.judge import Judge
 from oracle.judge.lossy import described
+from oracle.judge.perturb import ignored_rows
 from oracle.judge.witness import script
 from oracle.report.causes import Cause
 from oracle.report.results import Finding, WorkloadError
@@ -81,7 +82,11 @@ class WholeCall:
             self._totals[quantity] = self._totals[quantity] + total if quantity in self._totals else total
             if (stored := expectations.as_stored(quantity, divisors)) is not None:
                 self._stored[quantity] = self._stored.get(quantity, 0) + stored
-        self._few = self._few or case.with_units(case.units.take(np.arange(_FEW_ROWS) % len(case.units)))
+        # The few rows include an ignored row if the batch has one, since a mean's divisor depends on those.
+        is_ignored = ignored_rows(case.units)
+        if self._few is None or (0 < is_ignored.sum() < len(is_ignored) and not ignored_rows(self._few.units).any()):
+            rows = np.concatenate([np.flatnonzero(is_ignored)[:1], np.flatnonzero(~is_ignored)])
+            self._few = case.with_units(case.units.take(np.resize(rows, _FEW_ROWS)))
         self._count += len(case.units)
 
     def judge(self, keys: Mapping[str, str], reading: str) -> None:
