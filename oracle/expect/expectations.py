@@ -275,9 +275,9 @@ def _common_offsets(units: Units) -> Array:
     """For each unit, the size of the raw numbers that an implementation may subtract from each other.
 
     They are a pointwise tensor's origin, and the maximum of a row of logits. In any other row, each number may be one.
-    Where the op divides by a small norm, they count in units of that.
+    Where the op divides by a small norm, they count in units of that, and a layer's matrix multiplies them.
     """
-    offsets = np.zeros(len(units))
+    offsets, projection = np.zeros(len(units)), np.ones(1)
     for name in units.reals:
         tensor, array = units.overload.tensors[name], units.once(name)
         if tensor.relative_to == "max" or (tensor.masked and tensor.core):
@@ -287,5 +287,7 @@ def _common_offsets(units: Units) -> Array:
         elif not tensor.core or tensor.factor or not tensor.continuous:
             continue
         offset = per_unit(np.where(np.isfinite(array), np.abs(array), 0), np.maximum, 0)
+        if len(tensor.core) == 2 and units.is_shared(name):
+            projection = np.maximum(projection, offset)
         offsets = np.maximum(offsets, offset / small_norms(units, name))
-    return offsets
+    return offsets * projection

@@ -66,7 +66,7 @@ def test_the_fault_is_found_and_named(function, words):
 
 def test_last_bits_that_vary_and_a_wider_result_are_no_faults():
     def atomic(input):
-        return (F.relu(input) * (1 - torch.randint(2, input.shape, generator=NOISE) * 2.0**-23)).double()
+        return F.relu(input).double() * (1 - torch.rand(input.shape, generator=NOISE).double() * 2.0**-23)
 
     report = oracle.compare("relu", atomic, dtype="float32", values_only=True)
     assert report.passed, report

@@ -1,7 +1,8 @@
 """Every faulty specimen is caught for the right reason, and no correct one is flagged.
 
-Each runs once, in one dtype. The seed varies by op, so that an op's specimens share their exact results.
-ZOO_SEEDS=0,1,2 runs every specimen on each of those seeds, and the correct ones in every dtype.
+By default a fixed quarter of them runs, in one dtype, as all take ten CPU-minutes. The seed varies by op, so that an
+op's specimens share their exact results. ZOO_SEEDS=0,1,2 runs every specimen on each of those seeds, and the correct
+ones in every dtype.
 """
 
 import importlib
@@ -26,6 +27,7 @@ def runs(specimens):
     return [
         pytest.param(each, seed, id=f"{each}-{seed}")
         for each in specimens
+        if SEEDS or zlib.crc32(str(each).encode()) % 4 == 0
         for seed in SEEDS or [zlib.crc32(each.op.encode()) % 3]
     ]
 
