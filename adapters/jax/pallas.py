@@ -7,11 +7,15 @@ from oracle.errors import OracleError
 from oracle.kernels_pallas import execution_path
 from oracle.spec.case import Case, Variant
 from oracle.spec.dtypes import DType
+from oracle.spec.observation import Cost
 from oracle.spec.quantity import Mode
 
 
 class Pallas(Jax):
     """JAX for this package's kernels."""
+
+    #: Each shape compiles several kernels, which takes seconds.
+    cost = Cost.BUILD
 
     def __init__(self, device: str | None = None) -> None:
         super().__init__(device or ("cuda" if execution_path("kernel") == "gpu" else "cpu"))

@@ -67,15 +67,13 @@ def scales(units: Units, quantities: Sequence[Quantity]) -> dict[Quantity, float
     modes = (Mode.VALUE, Mode.GRAD)[: order + 1] if order < 2 else tuple(Mode)
     options, sample = formula_options(units), (tuple(sizes.items()), tuple(units.tensors), modes)
     found = _scales(overload, options, *sample)
-    # A small option, such as a soft cap, may saturate the workload. The op is then steep only at inputs as small as
-    # the option, and the scale there counts, up to the scale that it has without options.
+    # A small option, such as a soft cap or a temperature, may saturate the workload. The op is then steep only at
+    # inputs as small as the option, and the scale there counts.
     defaults = overload.defaults
     small = [value for name, value in options if isinstance(value, float) and value != defaults[name]]
     if (zoom := min((value for value in small if value > 0), default=1)) < _SMALL and overload.main.domain == REAL:
         near = _scales(overload, options, *sample, zoom)
-        if any(near[each] > 2 * found[each] for each in found):
-            plain = _scales(overload, tuple((name, defaults[name]) for name, _ in options), *sample)
-            return {each: max(found[each], min(near[each], plain[each])) for each in found}
+        return {each: max(found[each], near[each]) for each in found}
     return found
 
 
@@ -91,8 +89,9 @@ def _scales(
     scope, quantities = Scope(overload, DType.BFLOAT16), quantities_of(overload, tensors, modes)
     sampler = Sampler(scope, scope.rng("scale"), dict(options), tensors, chosen_sizes=dict(sizes))
     count = max(_FEWEST_UNITS, _SAMPLE_SIZE // max(sampler.sizes.values(), default=1))
-    units, main = training_units(sampler, Regime.FRESH, count), overload.main.name
-    units = _with_by_products(units.updated({main: zoom * units.tensors[main]}))
+    units = training_units(sampler, Regime.FRESH, count)
+    zoomed = {each.name: zoom * units.tensors[each.name] for each in sampler.data if each.domain == REAL}
+    units = _with_by_products(units.updated(zoomed))
     screened = overload.screens_itself or (overload.stable is not None and units.unit_size > EXACT_SIZE // 2)
     measured = tuple(each for each in quantities if not (screened and is_of_shared(units, each)))
     method = screened_truth if screened else exact_truth
