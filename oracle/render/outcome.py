@@ -62,7 +62,7 @@ def checked_sentence(report: Report, *, briefly: bool = False) -> str:
     values = [each for each in results if each.quantity == Mode.VALUE]
     amounts = [counted(sum(each.points for each in values), "point")]
     if regimes := [workload.regime for each in values for workload in each.workloads]:
-        is_given = Regime.GIVEN in regimes
+        is_given = set(regimes) == {Regime.GIVEN}
         amounts.append("your batch" if is_given else counted(len(regimes), "training batch", "training batches"))
     order = max(mode_of(each.quantity).order for each in results)
     what = ("only values on ", "values and gradients on ", "values, gradients and second derivatives on ")[order]

@@ -89,7 +89,7 @@ def test_each_binding_means_the_same_as_its_op(op):
         grader = grader_of(Job(op, "paddle", DType.FLOAT64), overload)
         scope = grader.scope
         # Unreduced: with an ignored label, Paddle's nll_loss writes past the end of a reduced result.
-        changed = {name: overload.options[name].tries[0] if name in overload.options else True for name in scope.free}
+        changed = Plan(scope).on(Plan(scope).toggles, 0)
         for setting in ({}, changed | scope.reduced("none")):
             plan = Plan(scope)
             case = scope.fit(plan.packed(plan.sampler("meaning", setting, width=4).units(6)))

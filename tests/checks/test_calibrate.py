@@ -96,7 +96,7 @@ def test_optax_accepts_a_label_out_of_range_in_silence():
 
 
 def test_strict_fails_on_what_is_accepted():
-    assert responses(oracle.calibrate("hardshrink", backend="torch", strict=True)) == {Response.ACCEPTED}
+    assert responses(oracle.calibrate("softplus", backend="torch", strict=True)) == {Response.ACCEPTED}
 
 
 def test_a_dtype_that_the_backend_lacks_is_listed_and_alone_is_no_pass():
@@ -107,10 +107,10 @@ def test_a_dtype_that_the_backend_lacks_is_listed_and_alone_is_no_pass():
 
 def test_the_command_prints_a_summary_a_line_per_case_or_json(cli, tmp_path):
     path = tmp_path / "out.json"
-    ran = cli("calibrate", "hardshrink.default", "--backend", "torch", "--verbose", "--json", path)
+    ran = cli("calibrate", "softplus.default", "--backend", "torch", "--verbose", "--json", path)
     (result,) = type(ran)(0, path.read_text(), "").json["results"]
-    assert ran.code == 0 and result["passed"] and result["accepted"] == ["lambd.domain"]
-    assert sum(" hardshrink torch " in line for line in ran.out.splitlines()) == len(result["cases"])
+    assert ran.code == 0 and result["passed"] and result["accepted"] == ["beta.domain"]
+    assert sum(" softplus torch " in line for line in ran.out.splitlines()) == len(result["cases"])
     assert len(str(oracle.calibrate("hardshrink", backend="torch")).splitlines()) < 10
 
 

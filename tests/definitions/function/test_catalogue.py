@@ -19,9 +19,11 @@ FORWARD = [op for op in OPS.values() if TORCH.offers(op) and not op.overloads[0]
 ERRORS = {"cosine_embedding_loss": 1e-11}
 
 
-def calls(overload):
+def calls(overload, accepted):
     """One with every option on, and one at the landmarks."""
-    plan = Plan(Scope(overload, DType.FLOAT64, free=tuple(set(overload.optional) - set(overload.selectors))))
+    plan = Plan(
+        Scope(overload, DType.FLOAT64, free=tuple(sorted(accepted & set(overload.optional) - set(overload.selectors))))
+    )
     sampler = plan.sampler("options", {**plan.on(plan.toggles, 0), **plan.default_reduction()})
     yield plan.shaped(sampler if plan.valid(sampler) else plan.sampler("plain"), overload.batch(2))
     marks = plan.landmark_cases()
@@ -33,7 +35,7 @@ def calls(overload):
 def test_torchs_function_has_the_catalogues_exact_value_and_gradient(op):
     for overload in op.overloads:
         adapter = TORCH.adapter(op, overload, "cpu")
-        for case in calls(overload) if adapter else ():
+        for case in calls(overload, adapter.offer.accepts) if adapter else ():
             arguments = {**case.tensors, "cotangent": case.cotangent}
             function_op, arguments = Definition(adapter.callee.bound(case)[1]).of_call(arguments)
             recorded = case_from(function_op, arguments, DType.FLOAT64)
