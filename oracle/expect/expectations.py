@@ -278,13 +278,15 @@ def _common_offsets(units: Units) -> Array:
     Where the op divides by a small norm, they count in units of that, and a layer's matrix multiplies them.
     """
     offsets, projection = np.zeros(len(units)), np.ones(1)
+    # A bare formula of several numbers may subtract them, though it declares no origin.
+    is_unrelated = units.overload.stable is None and len(units.reals) > 1
     for name in units.reals:
         tensor, array = units.overload.tensors[name], units.once(name)
         if tensor.relative_to == "max" or (tensor.masked and tensor.core):
             array = array.max(axis=-1, initial=-np.inf)
         elif tensor.relative_to and not tensor.core:
             array = units.arrays[tensor.relative_to]
-        elif not tensor.core or tensor.factor or not tensor.continuous:
+        elif not (tensor.core or is_unrelated) or tensor.factor or not tensor.continuous:
             continue
         offset = per_unit(np.where(np.isfinite(array), np.abs(array), 0), np.maximum, 0)
         if len(tensor.core) == 2 and units.is_shared(name):

@@ -1,6 +1,6 @@
 """The scale of a result: the size that it typically has, which is that of the terms that cancel where it is small."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -14,7 +14,7 @@ from oracle.expect.solution import EXACT_SIZE, essentials, is_of_shared, solved
 from oracle.spec.case import Case, Regime
 from oracle.spec.domains import REAL
 from oracle.spec.dtypes import Array, DType
-from oracle.spec.op import Overload, Scalar
+from oracle.spec.op import Options, Overload, Scalar, invoke
 from oracle.spec.quantity import Mode, Quantity, quantities_of
 from oracle.spec.units import Units, per_unit
 
@@ -66,15 +66,27 @@ def scales(units: Units, quantities: Sequence[Quantity]) -> dict[Quantity, float
     order = max(quantity.mode.order + (quantity.mode is Mode.JVP) for quantity in quantities)
     modes = (Mode.VALUE, Mode.GRAD)[: order + 1] if order < 2 else tuple(Mode)
     options, sample = formula_options(units), (tuple(sizes.items()), tuple(units.tensors), modes)
-    found = _scales(overload, options, *sample)
+    measured = [_scales(overload, options, *sample, zoom) for zoom in _zooms(overload, dict(options))]
+    return {each: max(found[each] for found in measured) for each in measured[0]}
+
+
+def _zooms(overload: Overload, options: Options) -> Iterator[float]:
+    """The factors on the workload's inputs at which a scale is measured."""
+    yield 1.0
+    if overload.main.domain != REAL:
+        return
     # A small option, such as a soft cap or a temperature, may saturate the workload. The op is then steep only at
-    # inputs as small as the option, and the scale there counts.
-    defaults = overload.defaults
-    small = [value for name, value in options if isinstance(value, float) and value != defaults[name]]
-    if (zoom := min((value for value in small if value > 0), default=1)) < _SMALL and overload.main.domain == REAL:
-        near = _scales(overload, options, *sample, zoom)
-        return {each: max(found[each], near[each]) for each in found}
-    return found
+    # inputs as small as the option.
+    changed = [
+        value for name, value in options.items() if isinstance(value, float) and value != overload.defaults[name]
+    ]
+    if (least := min((value for value in changed if value > 0), default=1)) < _SMALL:
+        yield least
+    # A bare formula has no stable form, and the terms of its plain one have the size that it has at its landmarks.
+    if overload.stable is None and not overload.main.core:
+        marks = [abs(mark) for mark in invoke(overload.landmarks, options) if np.isfinite(mark)]
+        if (furthest := max(marks, default=0)) > 1 / _SMALL:
+            yield furthest
 
 
 @lru_cache(maxsize=1024)
@@ -84,7 +96,7 @@ def _scales(
     sizes: tuple[tuple[str, int], ...],
     tensors: tuple[str, ...],
     modes: tuple[Mode, ...],
-    zoom: float = 1.0,
+    zoom: float,
 ) -> dict[Quantity, float]:
     scope, quantities = Scope(overload, DType.BFLOAT16), quantities_of(overload, tensors, modes)
     sampler = Sampler(scope, scope.rng("scale"), dict(options), tensors, chosen_sizes=dict(sizes))

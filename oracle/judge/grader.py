@@ -1,7 +1,7 @@
 """Make a case's call, and grade each of its results."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -26,6 +26,8 @@ EXPENSIVE_UNIT = 600
 _FIRST_FOLLOWED, _MOST_MARKED = 16, 64
 #: Of the copies of a batch that differ from the first, so many are looked at.
 _MOST_COPIES = 256
+#: So many units of a lossy workload are worked out exactly, to check the reference.
+_SPOT_CHECKS = 2
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,25 @@ class Grader:
         return graded.numbers.norms(
             self.expectations(graded.case).as_stored(graded.quantity) if stores else None, observed
         )
+
+    def confirmed(self, graded: Graded) -> Graded:
+        """The `graded` result, or that result graded by exact arithmetic if the reference fails a spot check.
+
+        A user's reference may be off by too little to make a point wrong, and must not make a workload lossy.
+        """
+        expectations, quantity = self.expectations(graded.case), graded.quantity
+        solution = expectations.solution
+        if graded.case.units.unit_size > EXPENSIVE_UNIT or quantity not in solution.truth.quantities:
+            return graded
+        spots = np.flatnonzero(solution.screened)[:_SPOT_CHECKS]
+        screened = solution.truth[quantity].value[spots].copy()
+        if len(spots):
+            solution.make_exact(spots)
+        if graded.numbers is None or np.allclose(screened, solution.truth[quantity].value[spots], equal_nan=True):
+            return graded
+        solution.make_exact(np.flatnonzero(solution.screened))
+        numbers = Numbers.graded(graded.numbers.observed, expectations[quantity], graded.case.dtype)
+        return replace(graded, numbers=numbers)
 
     def _graded(self, case: Case, observation: Observation) -> dict[Quantity, Graded]:
         return {

@@ -220,6 +220,8 @@ class Judge:
             for quantity, graded in part.items():
                 if graded.numbers is not None:
                     measured = Measured.of(self.grader, graded, locate)
+                    if measured.excess > 1:
+                        measured = Measured.of(self.grader, self.grader.confirmed(graded), locate)
                     totals[quantity] = totals[quantity] + measured if quantity in totals else measured
         for quantity, measured in totals.items():
             self.tally.account(quantity.name).workloads.append(measured.summary(shape))

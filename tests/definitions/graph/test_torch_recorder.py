@@ -51,8 +51,8 @@ def assert_matches_torch(function, tensors, *, exact):
         for ours, theirs in zip(
             slopes, torch.autograd.grad(expected, reals, seed, materialize_grads=True), strict=True
         ):
-            finite = theirs.isfinite().numpy()
-            np.testing.assert_allclose(ours[finite], theirs.numpy()[finite], rtol=1e-7, atol=1e-9)
+            finite = theirs.isfinite().numpy(force=True)
+            np.testing.assert_allclose(ours[finite], theirs.numpy(force=True)[finite], rtol=1e-7, atol=1e-9)
 
 
 def calls(info):
