@@ -157,7 +157,7 @@ class Sweeps:
         """
         dtype = batch.input.dtype
         if dtype == jnp.float32:
-            return jnp.float32(1)
+            return jnp.ones((), jnp.float32)
         mantissa, _ = jnp.frexp(_largest(cotangent * targets.pivot_share))
         scale: Array = 1 / jnp.maximum(mantissa, 0.5)
         if dtype == jnp.float16:

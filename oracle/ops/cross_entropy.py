@@ -25,9 +25,9 @@ def with_indices(
     """
     if target == ignore_index:
         return 0
-    label_smoothing = over_all_classes(label_smoothing, len(input), smooth_over)
+    smoothing: Real = over_all_classes(label_smoothing, len(input), smooth_over)
     losses = -log_softmax(input) * (1 if weight is None else weight)
-    return (1 - label_smoothing) * losses[target] + label_smoothing * fsum(losses) / len(input)
+    return (1 - smoothing) * losses[target] + smoothing * fsum(losses) / len(input)
 
 
 def with_probabilities(input: Real, target: Real, weight: Real | None, label_smoothing: Real) -> Real:

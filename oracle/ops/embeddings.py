@@ -21,7 +21,7 @@ def unit(x: Floats, eps: float = 0) -> Floats:
 
 def floored_norm(rows: Array, options: Options) -> Array:
     """The length of each of the `rows`, but no less than the eps of the `options`."""
-    return np.asarray(np.maximum(np.linalg.norm(rows, axis=-1), float(options.get("eps") or 0)))
+    return np.asarray(np.maximum(np.linalg.norm(rows, axis=-1), np.asarray(options.get("eps", 0))))
 
 
 def cosine_similarity(x1: Real, x2: Real, eps: Real) -> Real:

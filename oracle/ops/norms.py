@@ -61,7 +61,7 @@ def shifted_rows(sampler: Any) -> Iterator[dict[str, Array]]:
 
 def root_mean_square(rows: Array, options: Options) -> Array:
     """What an RMS norm divides the `rows` by, under the `options`."""
-    return np.asarray(np.sqrt(np.mean(rows * rows, axis=-1) + float(options["eps"] or 0)))
+    return np.asarray(np.sqrt(np.mean(rows * rows, axis=-1) + np.asarray(options["eps"])))
 
 
 def deviation(rows: Array, options: Options) -> Array:

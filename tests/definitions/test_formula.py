@@ -201,7 +201,7 @@ def test_options_may_be_integers_flags_words_and_optional_tensors():
 
 
 def test_points_outside_a_formulas_domain_have_no_exact_value():
-    report = oracle.compare(oracle.define(lambda x: log(x)), lambda x: x.log(), dtype="float16", values_only=True)
+    report = oracle.compare(oracle.define(lambda x: log(x)), lambda x: x.abs().log(), dtype="float16", values_only=True)
     assert report.passed
     assert report.result().counts["convention"] > report.result().points / 4
 

@@ -61,7 +61,7 @@ def test_a_gate_shows_what_is_new_and_then_why_it_is_accepted(tmp_path):
     assert "<h2>Changes</h2>" in outcome.to_html()
     assert outcome.to_dataframe()["fails"].any()
     for view in (shown(outcome), str(outcome), outcome.to_junit(), outcome.to_markdown()):
-        assert "gradient of input at input=[0]" in view and "try: use one where()" in view
+        assert "gradient of input at input=[0]" in view and "try: " in view and "subjects.py:" in view
 
     records = {run.key: record_of(run) for run in runs_of(outcome.report)}
     for key, record in records.items():

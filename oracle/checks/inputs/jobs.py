@@ -98,8 +98,8 @@ def run_batch(job: BatchJob) -> Done:
         if whole:
             whole.judge(batch.keys, reading_source(job.inputs) if isinstance(job.inputs, Path) else _NO_FILE)
         else:
-            for quantity in summed:
-                tally.leave_out(quantity.name, WHOLE, "it was judged in chunks")
+            for each in summed:
+                tally.leave_out(each.name, WHOLE, "it was judged in chunks")
     results = results_of(job, tally, replace(template, runs_on=grader.adapter.runs_on))
     return Done([result for result in results if result.quantity in measured], [])
 
