@@ -1,18 +1,29 @@
-"""Hold functions of released libraries to their own exact meaning, with nothing but an example of each.
+"""Check functions and kernels of released libraries against exact mathematics, and write the field report.
 
     python benchmarks/released.py --install FOLDER     # once
-    python benchmarks/released.py FOLDER [--dtype D] [WORD ...]
+    python benchmarks/released.py FOLDER [--output docs/field.md] [--seconds N] [--resume] [WORD ...]
 
-It checks the functions whose names hold one of the words, or else all, and prints each failing finding.
+It checks the functions whose names hold one of the words, or else all, and the pairs of `fixed.py` likewise.
+Each outcome is kept in FOLDER, and the page shows all that are there.
 """
 
 import argparse
-import importlib.util
+import importlib.metadata
 import pkgutil
 import subprocess
 import sys
-import time
+from collections import Counter
+from functools import partial
 from pathlib import Path
+from typing import Any
+
+import fixed
+from fixed import Outcome
+from released_functions import SUBJECTS, Subject
+
+from oracle.files import write_atomically
+from oracle.render.markdown import code, fenced, table
+from oracle.report.report import environment
 
 #: Installed without their dependencies, so that torch and JAX stay as they are.
 RELEASES = (
@@ -37,66 +48,133 @@ HOLLOW = (
     "torchtune.modules.loss",
     "timm",
     "timm.loss",
+    "timm.layers",
 )
+DTYPE = "float32"
+#: What the authors of Liger's kernels intend, and the seconds that a kernel's calls may take in the interpreter.
+KERNEL_LIMITS = {"ndim": 2, "overwrites": True, "nonempty": True, "single_backward": True}
+KERNEL_BUDGET = 3
+VERDICTS = ("passed", "failed", "not checked")
 
 
 def install(folder: Path) -> None:
+    """Install the pinned releases into the `folder`."""
     for packages in (("--no-deps", *RELEASES), DEPENDENCIES):
         subprocess.run([sys.executable, "-m", "pip", "install", "--target", folder, *packages], check=True)
 
 
-def imported(subject):
-    """The `subject`'s function. The packages in `HOLLOW` are imported without running their `__init__.py`."""
+def imported(subject: Subject) -> Any:
+    """The `subject`'s function or class."""
     package = subject.reference.partition(".")[0]
     if sys.modules.get("torchvision") is None:
         # transformers would import all of torchvision if it could find it.
         sys.modules["torchvision"] = None
         if package == "torchvision":
             del sys.modules[package]
-    for name in (name for name in HOLLOW if name.partition(".")[0] == package and name not in sys.modules):
-        sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
-    function = pkgutil.resolve_name(subject.reference)
-    return function if subject.settings is None else function(**subject.settings)
+    fixed.hollow(HOLLOW, package)
+    return pkgutil.resolve_name(subject.reference)
 
 
-def check(subject, dtype: str) -> int:
-    """Print the `subject`'s outcome in the `dtype`, and return its exit status."""
-    import torch
+def arguments(subject: Subject, function: Any) -> dict[str, Any]:
+    """The keywords of `oracle.compare` that check the `subject`'s `function`."""
+    if subject.op:
+        return {"op": subject.op, "impl": function, "dtype": DTYPE, "limits": KERNEL_LIMITS, "budget": KERNEL_BUDGET}
+    instance = function if subject.settings is None else function(**subject.settings)
+    return {"op": instance, "example": subject.example(), "dtype": DTYPE}
 
-    import oracle
-    from oracle.render.facts import facts_of
 
-    function = imported(subject)
-    torch.manual_seed(0)
-    example, started = subject.example(), time.process_time()
-    try:
-        report = oracle.compare(function, example=example, dtype=dtype)
-    except oracle.OracleError as error:
-        print(f"{subject.reference}: not checked: {error}", flush=True)
-        return 2
-    outcome = ("passed", "failed", f"not checked: {report.problem}")[report.exit_code]
-    print(f"{subject.reference}: {outcome} ({time.process_time() - started:.1f} s of CPU)", flush=True)
-    for facts in (each for each in facts_of(report) if each.fails):
-        lines = (f"{facts.finding.verdict}: {facts.cause}", facts.witness, facts.finding.source, facts.remedy)
-        print("  " + "\n    ".join(filter(None, lines)), flush=True)
-    return report.exit_code
+def saved(subject: Subject, folder: Path) -> Path:
+    """Where the `subject`'s outcome is kept under the `folder`."""
+    return folder / "outcomes" / f"{subject.reference.replace(':', '.')}.json"
+
+
+def check(subject: Subject, folder: Path, seconds: int) -> None:
+    """Check the `subject` within these CPU `seconds`, print its outcome, and save it under the `folder`."""
+    outcome = fixed.outcome_of(partial(arguments, subject, imported(subject)), seconds)
+    outcome.save(saved(subject, folder))
+    print(f"{subject.reference}: {outcome}", flush=True)
+
+
+def verdict(outcome: Outcome | None) -> str:
+    """The `outcome` in a word or two."""
+    return VERDICTS[outcome.exit_code] if outcome else "not run"
+
+
+def row(subject: Subject, outcome: Outcome | None) -> list[str]:
+    """The cells of the `subject` and its `outcome`."""
+    package = subject.reference.replace(":", ".").partition(".")[0]
+    name = code(subject.reference.partition(":")[2]) + (f"<br>against {code(subject.op)}" if subject.op else "")
+    cells = [f"{package} {importlib.metadata.version(package)}", name, verdict(outcome)]
+    if not outcome or not outcome.faults:
+        return [*cells, outcome.in_markdown() if outcome else "", ""]
+    confirmed = sum(each.confirmed for each in outcome.faults)
+    return [*cells, outcome.in_markdown(), f"{confirmed} of {len(outcome.faults)}"]
+
+
+def page(folder: Path) -> str:
+    """The field report, in Markdown, of the outcomes that are saved under the `folder`."""
+    outcomes = [Outcome.read(saved(subject, folder)) for subject in SUBJECTS]
+    counts = Counter(map(verdict, outcomes))
+    faults = [fault for outcome in outcomes if outcome for fault in outcome.faults]
+    versions = ", ".join(f"{name} {environment()[name]}" for name in ("torch", "jax", "python", "machine"))
+    blocks = [
+        "# Field report",
+        f"What the oracle says of released libraries. Measured on a CPU with {code(versions)}. This page is generated:",
+        fenced(
+            "python benchmarks/released.py --install libraries\n"
+            "python benchmarks/released.py libraries --output docs/field.md",
+            "sh",
+        ),
+        "Every check has `--order 1`. A function is held to [its own exact meaning](functions.md) unless its row names "
+        "an op. Triton kernels run in the interpreter, with smaller cases. A finding is *confirmed* if its snippet, in "
+        "a new process with the same imports, prints the faulty result again.",
+        "## Faults that were fixed",
+        "The release before a fix and the release after it get the same check. They are told apart if the first exits "
+        "1 and the second 0. The fixes were chosen by reading the releases' source, and each dtype to suit its fix. "
+        "Every pair that was tried is here, and where the later release fails too, its first cause is shown. "
+        "`python benchmarks/fixed.py libraries` checks the pairs alone.",
+        fixed.fixes_table(folder),
+        "## Pinned releases",
+        f"Of {len(SUBJECTS)} functions and kernels in {DTYPE}: "
+        + ", ".join(f"{counts[each]} {each}" for each in (*VERDICTS, "not run"))
+        + f". Snippets confirm {sum(each.confirmed for each in faults)} of the {len(faults)} failing findings. "
+        "A failure is a difference from exact arithmetic on some valid input, which a library's users may never "
+        f"meet. Kernels are checked with `limits={KERNEL_LIMITS}`.",
+        table(
+            ["release", "function", "verdict", "first cause and its witness", "confirmed"],
+            sorted(map(row, SUBJECTS, outcomes)),
+        ),
+    ]
+    return "\n\n".join(blocks) + "\n"
 
 
 def main() -> None:
+    """Run the command."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("words", nargs="*")
-    parser.add_argument("--install", action="store_true")
-    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--install", action="store_true", help="install the pinned releases, and check nothing")
+    parser.add_argument("--output", type=Path, help="where to write the page")
+    parser.add_argument("--seconds", type=int, default=fixed.SECONDS, help="the CPU time for one function")
+    parser.add_argument("--resume", action="store_true", help="skip what has an outcome already")
     given = parser.parse_intermixed_args()
+    folder = given.folder.resolve()
     if given.install:
-        return install(given.folder)
-    sys.path.append(str(given.folder))
-    from released_functions import SUBJECTS
+        return install(folder)
 
-    chosen = [each for each in SUBJECTS if not given.words or any(word in each.reference for word in given.words)]
-    statuses = [check(subject, given.dtype) for subject in chosen]
-    print(f"{statuses.count(0)} passed, {statuses.count(1)} failed, {statuses.count(2)} not checked")
+    def is_due(name: str, outcome: Path) -> bool:
+        return any(word in name for word in given.words or [""]) and not (given.resume and outcome.exists())
+
+    # The pairs come first, while no pinned release is imported that would stand in for theirs.
+    for fix in fixed.FIXES:
+        if is_due(fix.name, fix.saved(folder, fix.after)):
+            fixed.check(fix, folder)
+    sys.path.append(str(folder))
+    for subject in SUBJECTS:
+        if is_due(subject.reference, saved(subject, folder)):
+            check(subject, folder, given.seconds)
+    if given.output:
+        write_atomically(given.output, page(folder))
 
 
 if __name__ == "__main__":

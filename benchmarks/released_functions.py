@@ -1,4 +1,4 @@
-"""Functions of released libraries, each with an example of its arguments and nothing else."""
+"""Functions of released libraries, each with an example of its arguments or the op that it computes."""
 
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -9,11 +9,15 @@ import torch
 
 
 class Subject(NamedTuple):
-    """A function by its "MODULE:NAME", and its example. A class is first called with the `settings`."""
+    """A function by its "MODULE:NAME", and its example. A class is first called with the `settings`.
+
+    A kernel cannot be its own definition, so it names the catalogue's `op` in place of an example.
+    """
 
     reference: str
-    example: Callable[[], Any]
+    example: Callable[[], Any] | None = None
     settings: dict[str, Any] | None = None
+    op: str | None = None
 
 
 def logits(*shape: int) -> torch.Tensor:
@@ -149,5 +153,24 @@ SUBJECTS = [
     Subject(f"{LIGER}.simpo_loss:LigerFusedLinearSimPOFunction.preference_loss_fn", preferences),
     Subject(
         f"{LIGER}.jsd_loss:LigerFusedLinearJSDFunction.distillation_loss_fn", lambda: (logits(6, 11), logits(6, 11))
+    ),
+    *(
+        Subject(f"timm.layers.activations_me:{name}_me", lambda: (logits(4, 8),))
+        for name in ("swish", "mish", "hard_sigmoid", "hard_swish", "hard_mish")
+    ),
+    *(
+        Subject(f"transformers.activations:{name}Activation", lambda: (logits(4, 8),), {})
+        for name in ("FastGELU", "Laplace", "ReLUSquared", "SqrtSoftplus")
+    ),
+    *(
+        Subject(f"kornia.losses.{name}:{name}_loss", lambda: (torch.randn(2, 3, 6), torch.randn(2, 3, 6)))
+        for name in ("cauchy", "welsch", "geman_mcclure")
+    ),
+    Subject("timm.loss.binary_cross_entropy:BinaryCrossEntropy", lambda: (logits(6, 11), binary(6, 11)), {}),
+    Subject("monai.losses.dice:DiceLoss", segmentation, {"sigmoid": True}),
+    Subject("torchvision.ops.diou_loss:distance_box_iou_loss", lambda: (boxes(6), boxes(6))),
+    *(
+        Subject(f"liger_kernel.transformers.functional:liger_{name}", op=name)
+        for name in ("cross_entropy", "swiglu", "softmax", "kl_div", "rms_norm")
     ),
 ]
