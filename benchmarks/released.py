@@ -111,8 +111,8 @@ def row(subject: Subject, outcome: Outcome | None) -> list[str]:
     return [*cells, outcome.in_markdown(), f"{confirmed} of {len(outcome.faults)}"]
 
 
-def page(folder: Path) -> str:
-    """The field report, in Markdown, of the outcomes that are saved under the `folder`."""
+def page(folder: Path, seconds: int) -> str:
+    """The field report, in Markdown, of the outcomes that are saved under the `folder`, each within `seconds`."""
     outcomes = [Outcome.read(saved(subject, folder)) for subject in SUBJECTS]
     counts = Counter(map(verdict, outcomes))
     faults = [fault for outcome in outcomes if outcome for fault in outcome.faults]
@@ -122,7 +122,7 @@ def page(folder: Path) -> str:
         f"What the oracle says of released libraries. Measured on a CPU with {code(versions)}. This page is generated:",
         fenced(
             "python benchmarks/released.py --install libraries\n"
-            "python benchmarks/released.py libraries --output docs/field.md",
+            f"python benchmarks/released.py libraries --seconds {seconds} --output docs/field.md",
             "sh",
         ),
         "Every check has `--order 1`. A function is held to [its own exact meaning](functions.md) unless its row names "
@@ -174,7 +174,7 @@ def main() -> None:
         if is_due(subject.reference, saved(subject, folder)):
             check(subject, folder, given.seconds)
     if given.output:
-        write_atomically(given.output, page(folder))
+        write_atomically(given.output, page(folder, given.seconds))
 
 
 if __name__ == "__main__":
