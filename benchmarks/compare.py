@@ -40,7 +40,6 @@ def loss(input, target):
     return -(target * F.logsigmoid(input) + (1 - target) * F.logsigmoid(-input))
 """
 RUNS = ("--backend torch", "--impl own.py:loss", "--backend torch --order 1", "--backend torch,jax")
-ROUNDS = 3
 
 
 def median(costs: list[Cost]) -> Cost:
@@ -56,10 +55,10 @@ def fewest_points(path: Path) -> int:
     return min(points.values())
 
 
-def one_op(folder: Path) -> None:
+def one_op(folder: Path, rounds: int) -> None:
     (folder / "own.py").write_text(OWN)
     peers, costs, points = [], {(flags, run): [] for flags in RUNS for run in ("first", "repeat")}, {}
-    for turn in range(ROUNDS):
+    for turn in range(rounds):
         peers.append(python("-c", PEER))
         for (flags, _), own in costs.items():
             command = f"-m oracle compare bce_with_logits {flags} --json out.json"
@@ -73,7 +72,7 @@ def one_op(folder: Path) -> None:
         figures = f"{cost.seconds:.1f}", f"{cost.peak / 1e9:.2f}", f"{cost.seconds / peer.seconds:.2f}"
         row(f"`{flags}`", run, f"{points[flags]:,}", *figures)
     os.environ["LOSS_ORACLE_CACHE"] = str(folder / "running")
-    warm = seconds(lambda: oracle.compare("bce_with_logits", backend="torch", dtype="float32"), 1 + ROUNDS)
+    warm = seconds(lambda: oracle.compare("bce_with_logits", backend="torch", dtype="float32"), 3)
     row("torch in float32, in a running process", "repeat", "", f"{warm:.2f}", "", f"{warm / peer.seconds:.2f}")
 
 
@@ -87,12 +86,13 @@ def every_op(folder: Path, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--all", type=Path, metavar="PATH")
-    path = parser.parse_args().all
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        one_op(Path(name))
-        if path:
+        one_op(Path(name), arguments.rounds)
+        if arguments.all:
             print()
-            every_op(Path(name), path)
+            every_op(Path(name), arguments.all)
 
 
 if __name__ == "__main__":
