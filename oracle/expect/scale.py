@@ -15,7 +15,7 @@ from oracle.spec.case import Case, Regime
 from oracle.spec.domains import REAL
 from oracle.spec.dtypes import Array, DType
 from oracle.spec.op import Options, Overload, Scalar, invoke
-from oracle.spec.quantity import Mode, Quantity, quantities_of
+from oracle.spec.quantity import VALUE, Mode, Quantity, quantities_of
 from oracle.spec.units import Units, per_unit
 
 #: A scale is measured on about this many numbers, in no fewer units than the second number.
@@ -67,7 +67,17 @@ def scales(units: Units, quantities: Sequence[Quantity]) -> dict[Quantity, float
     modes = (Mode.VALUE, Mode.GRAD)[: order + 1] if order < 2 else tuple(Mode)
     options, sample = formula_options(units), (tuple(sizes.items()), tuple(units.tensors), modes)
     measured = [_scales(overload, options, *sample, zoom) for zoom in _zooms(overload, dict(options))]
-    return {each: max(found[each] for found in measured) for each in measured[0]}
+    largest = {each: max(found[each] for found in measured) for each in measured[0]}
+    if max(_changed(overload, dict(options)), default=0) > 1 / _SMALL:
+        # A high temperature makes a divergence small, but not the log-probabilities that cancel in it.
+        defaults = tuple((name, overload.defaults[name]) for name, _ in options)
+        largest[VALUE] = max(largest[VALUE], _scales(overload, defaults, *sample, 1.0)[VALUE])
+    return largest
+
+
+def _changed(overload: Overload, options: Options) -> list[float]:
+    """The values of those real `options` that are not at their defaults."""
+    return [value for name, value in options.items() if isinstance(value, float) and value != overload.defaults[name]]
 
 
 def _zooms(overload: Overload, options: Options) -> Iterator[float]:
@@ -77,10 +87,7 @@ def _zooms(overload: Overload, options: Options) -> Iterator[float]:
         return
     # A small option, such as a soft cap or a temperature, may saturate the workload. The op is then steep only at
     # inputs as small as the option.
-    changed = [
-        value for name, value in options.items() if isinstance(value, float) and value != overload.defaults[name]
-    ]
-    if (least := min((value for value in changed if value > 0), default=1)) < _SMALL:
+    if (least := min((value for value in _changed(overload, options) if value > 0), default=1)) < _SMALL:
         yield least
     # A bare formula has no stable form, and the terms of its plain one have the size that it has at its landmarks.
     if overload.stable is None and not overload.main.core:

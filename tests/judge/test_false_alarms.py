@@ -116,6 +116,17 @@ def test_a_float32_mean_of_a_million_rows_is_not_called_wrong():
     assert [each.sign for result in report.results for each in result.findings if each.fails] == ["masked"]
 
 
+def test_a_high_temperature_does_not_tighten_the_bounds():
+    def in_float32(input, target, temperature=1.0):
+        q, p = ((x / temperature).log_softmax(-1) for x in (input, target))
+        m = torch.logaddexp(p, q) - 0.6931471805599453
+        return ((p.exp() * (p - m) + q.exp() * (q - m)).sum(-1) / 2).mean()
+
+    settings = {"dtype": "float32", "values_only": True, "limits": {"max_width": 16}}
+    report = oracle.compare("jsd_loss", in_float32, set={"temperature": 8.0}, **settings)
+    assert report.passed, report
+
+
 def test_a_cap_below_one_does_not_tighten_the_bounds():
     report = oracle.compare("cross_entropy_z_loss", capped_then_penalised, dtype="float32", set={"softcap": 2.0**-7})
     assert report.passed, report
