@@ -58,9 +58,9 @@ class Numbers:
         """The `observed` result of inputs in the `dtype`, graded against the `expected` one."""
         with np.errstate(all="ignore"):
             grades = grade(observed, expected, dtype)
-        if grades.any():
+        if (is_unsettled := np.isnan(expected.accurate_tolerance)).any():
             # An unsettled point accuses nobody. The tally counts it apart from the grades.
-            grades = np.where(np.isnan(expected.accurate_tolerance), np.int8(CONVENTION), grades)
+            grades = np.where(is_unsettled, np.int8(CONVENTION), grades)
         return cls(observed, expected, grades, dtype)
 
     @cached_property

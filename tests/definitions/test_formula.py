@@ -200,15 +200,12 @@ def test_options_may_be_integers_flags_words_and_optional_tensors():
     )
 
 
-def test_points_outside_a_formulas_domain_have_no_exact_value():
-    report = oracle.compare(oracle.define(lambda x: log(x)), lambda x: x.abs().log(), dtype="float16", values_only=True)
-    assert report.passed
-    assert report.result().counts["convention"] > report.result().points / 4
+@pytest.mark.parametrize("formula", [lambda x: log(1 - 1 / (1 + exp(-x))), lambda x: log(x)], ids=["cancels", "domain"])
+def test_points_without_a_result_are_never_passed(formula):
+    def sound(x):
+        return F.logsigmoid(-x) if "exp" in formula.__code__.co_names else x.log()
 
-
-def test_points_without_a_result_are_never_passed():
-    op = oracle.define(lambda x: log(1 - 1 / (1 + exp(-x))))
-    report = oracle.compare(op, lambda x: F.logsigmoid(-x), dtype="float16", values_only=True)
+    report = oracle.compare(oracle.define(formula), sound, dtype="float16", values_only=True)
     assert report.exit_code == 2 and "narrow its domains" in report.problem
     assert report.verdict is not Verdict.WRONG
 
