@@ -26,10 +26,12 @@ UNITS = 100
 NARROWER = {DType.FLOAT64: 24, DType.FLOAT32: 11, DType.FLOAT16: 8, DType.BFLOAT16: 4}
 
 
-def upper_binade(result):
-    """Where the result is in the binade of its third quartile."""
-    exponents = np.frexp(result)[1]
-    return (result != 0) & (exponents == np.quantile(exponents[result != 0], 0.75, method="lower"))
+def upper_binade(result, dtype):
+    """Where the result is in the binade of its third quartile. Subnormal numbers may be flushed, so they do
+    not count.
+    """
+    exponents, is_normal = np.frexp(result)[1], np.abs(result) >= min(dtype.tiny, np.abs(result).max())
+    return is_normal & (exponents == np.quantile(exponents[is_normal], 0.75, method="lower"))
 
 
 def narrowed(result, dtype):
@@ -48,8 +50,8 @@ def without_last(result, share):
 MUTANTS = {
     "3% too large": lambda result, dtype: result * 1.03,
     "3% too small": lambda result, dtype: result * 0.97,
-    "0 on one binade": lambda result, dtype: np.where(upper_binade(result), 0, result),
-    "flipped on one binade": lambda result, dtype: np.where(upper_binade(result), -result, result),
+    "0 on one binade": lambda result, dtype: np.where(upper_binade(result, dtype), 0, result),
+    "flipped on one binade": lambda result, dtype: np.where(upper_binade(result, dtype), -result, result),
     "rounded to the next narrower type": narrowed,
     "the last block skipped": lambda result, dtype: without_last(result, 1 / 8),
 }
@@ -110,6 +112,9 @@ def test_a_sum_without_one_percent_of_its_terms_fails(op):
         if dtype is not DType.BFLOAT16:
             assert fails(value.exact - 0.01 * value.magnitude, value, dtype), dtype
         sizes = np.abs(gradient.exact).reshape(len(gradient.exact), -1).max(axis=1)
+        # A slope of 0 is defensible within a rounding of a kink, and in place of a subnormal one.
+        radii = np.broadcast_to(gradient.open_radius, gradient.exact.shape).reshape(len(sizes), -1).max(axis=1)
+        (rows,) = np.nonzero(sizes > np.maximum(4 * radii, dtype.tiny))
         dropped = gradient.exact.copy()
-        dropped[np.argsort(sizes)[len(sizes) * 3 // 4]] = 0
+        dropped[rows[np.argsort(sizes[rows])[len(rows) * 3 // 4]]] = 0
         assert fails(dropped, gradient, dtype), dtype
