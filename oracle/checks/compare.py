@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from oracle.adapters.loading import import_path_restored
 from oracle.adapters.registry import backend_names, find_backend
 from oracle.checks.comparison import run_job
@@ -96,6 +98,9 @@ def compare(
         if request.all:
             raise OracleError("a batch is the input of one op; name it in place of --all")
         return compare_batch(replace(request, generated=False), inputs, keys or {}, isolation, scheduler)
+    if request.huge and isolation:
+        # The huge call is fitted to the memory that is free, so one worker at a time may take all of it.
+        isolation = replace(isolation, workers=1, memory=isolation.memory or psutil.virtual_memory().total / 1e9)
     if keys:
         raise OracleError("--key names the tensors of a file; give the file with --inputs")
     return report_of(run_jobs(run_job, request.jobs(), isolation, scheduler), **request.recorded())

@@ -159,8 +159,10 @@ class _Comparison:
             )
         if 2 * forward <= free:
             return case
-        for quantity in case.quantities[1:]:
-            self._judge.tally.leave_out(quantity.name, "the huge call", f"it needs {2 * forward / 1e9:.0f} GB")
+        for quantity in self._judge.quantities(case)[1:]:
+            self._judge.tally.leave_out(
+                quantity.name, "the huge call's gradients", f"it needs {2 * forward / 1e9:.0f} GB"
+            )
         return replace(case, modes=(Mode.VALUE,))
 
     def _landmarks(self) -> list[LandmarkResult]:
