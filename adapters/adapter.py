@@ -47,6 +47,8 @@ class FrameworkAdapter(Adapter):
         self.programs: dict[object, Call] = {}
         #: Whether a watched call was seen to write into its arrays.
         self.seen_to_overwrite = False
+        #: Contexts that each call is made in, inside those of the framework.
+        self.modes: list[Call] = []
 
     def _follow_framework(self) -> None:
         """A framework learns these of the function as it calls it."""
@@ -190,7 +192,7 @@ class _Calls:
     def _in_modes(self, function: Call, *arguments: Any) -> Any:
         guard.progressed()
         with ExitStack() as stack:
-            for mode in self._framework.modes(self._case):
+            for mode in (*self._framework.modes(self._case), *self._adapter.modes):
                 stack.enter_context(mode())
             return function(*arguments)
 

@@ -4,7 +4,7 @@ the same text, so the two cannot differ.
 
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from types import CodeType
 
@@ -13,6 +13,9 @@ from oracle.adapters.names import variable
 from oracle.spec.case import Case, Variant
 from oracle.spec.quantity import Mode, Quantity
 from oracle.spec.units import COTANGENT, direction
+
+#: The file name of a measurement's frames, which lie just outside the implementation's.
+FILENAME = "<measurement>"
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Measurement:
 
     @cached_property
     def _code(self) -> CodeType:
-        return compile(self.definition, "<measurement>", "exec")
+        return compile(self.definition, FILENAME, "exec")
 
     def function(self, call: Call, vjp: Call | None, jvp: Call | None) -> Call:
         """`measure`, for this `call` and a framework's `vjp` and `jvp`."""
@@ -46,6 +49,10 @@ class Measurement:
 
 def measurement_of(case: Case, quantity: Quantity, records_graph: bool) -> Measurement:
     """How to measure the `quantity` of the `case`, in a framework that does or does not record a graph."""
+    if case.variant is Variant.ALL_GRADIENTS and quantity.mode is Mode.GRAD:
+        arguments = tuple(name for name in case.overload.differentiable if name in case.tensors.keys() - case.frozen)
+        every = all_gradients(tuple(case.tensors), arguments)
+        return replace(every, result=f"pull(cotangent)[{arguments.index(quantity.arg)}]")
     return _measurement(tuple(case.tensors), case.overload.main.name, case.variant, quantity, records_graph)
 
 
@@ -69,6 +76,13 @@ def _measurement(
         return Measurement(
             variables, [], f"{_vjp(tensors, main)}[0]" if variant is Variant.TRAINING else _call(tensors)
         )
+    if quantity.mode is Mode.JVP and variant is Variant.DOUBLE_BACKWARD:
+        # The gradient is linear in the cotangent, so any will do, and 0 is the one that code forgets.
+        statements = [
+            f"_, pull = {_vjp(tensors, quantity.arg)}",
+            "_, pull_twice = vjp(lambda c: pull(c, create_graph=True)[0], cotangent * 0)",
+        ]
+        return Measurement(variables | {COTANGENT: "cotangent"}, statements, "pull_twice(direction)[0]")
     if quantity.mode is Mode.JVP:
         return Measurement(variables, [], f"jvp(lambda {name}: {_call(tensors)}, {name}, direction)")
     statements = [f"_, pull = {_vjp(tensors, quantity.along or quantity.arg)}"]

@@ -53,7 +53,9 @@ class Paddle(Framework):
     vjp, copying = staticmethod(vjp), staticmethod(on_copies)
     records_graph = True
     layouts: ClassVar[dict[Variant, Call]] = {Variant.STRIDED: strided, Variant.TRANSPOSED: transposed}
-    variants = frozenset({Variant.PLAIN, Variant.TRAINING, Variant.REPEATED, Variant.SECOND_BACKWARD, *layouts})
+    variants = frozenset(
+        {Variant.PLAIN, Variant.TRAINING, Variant.REPEATED, Variant.SECOND_BACKWARD, Variant.ALL_GRADIENTS, *layouts}
+    )
 
     def __init__(self, device: str | None = None) -> None:
         super().__init__(device)

@@ -2,8 +2,10 @@
 
 import inspect
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
@@ -142,7 +144,7 @@ class Torch(Framework):
         if self.poisons(case):
             # The public function would also import Inductor and change its settings. The adapter undoes this.
             torch._C._set_deterministic_algorithms(True, warn_only=True)
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), _dynamo_left_unimported():
             yield
 
     def setup(self, case: Case) -> list[str]:
@@ -194,6 +196,35 @@ class Torch(Framework):
         if reentrant:
             self.vjp = vjp_by_backward
         return reentrant
+
+
+@contextmanager
+def _dynamo_left_unimported() -> Iterator[None]:
+    """Forward mode finds the shape of x + 0 in Python code, which imports Dynamo only to tell it not to trace.
+
+    That takes over a second. While nothing has imported Dynamo, nothing traces, so that code is marked as done.
+    """
+    functions = () if "torch._dynamo" in sys.modules else _untraced_arithmetic()
+    for function in functions:
+        vars(function)["__dynamo_disable"] = function
+    try:
+        yield
+    finally:
+        for function in functions:
+            vars(function).pop("__dynamo_disable", None)
+
+
+@cache
+def _untraced_arithmetic() -> list[Call]:
+    """The functions behind torch's references for + - * / that it keeps from Dynamo."""
+    found = []
+    for name in ("add", "sub", "mul", "div", "true_divide"):
+        wrapper = getattr(torch._refs, name)
+        while inner := getattr(wrapper, "__wrapped__", None):
+            if wrapper.__code__.co_qualname.startswith("_disable_dynamo."):
+                found.append(inner)
+            wrapper = inner
+    return found
 
 
 def _nodes(root: Any) -> set[Any]:

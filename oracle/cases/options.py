@@ -55,7 +55,7 @@ def plain_cotangents(plan: Plan) -> Iterator[Case]:
     for reduction in plan.reductions() if plan.cotangent not in plan.scope.pins else ():
         case = plan.shaped(plan.sampler("plain cotangent", reduction), plan.overload.batch(6))
         pattern = np.resize([1.0, 0, 1, 0.5, 1], case.arrays[plan.cotangent].shape)
-        yield replace(case.updated({plan.cotangent: pattern}), modes=FIRST_ORDER)
+        yield case.updated({plan.cotangent: pattern})
 
 
 def pairs(plan: Plan) -> Iterator[Case]:

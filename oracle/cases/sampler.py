@@ -105,7 +105,7 @@ class Sampler:
     def _seed(self, tensor: Tensor, count: int, shared: bool) -> Array:
         """A direction or cotangent: of both signs and never 1, yet no larger, so that it overflows nothing."""
         shape = (1 if shared else count, *self.core(tensor))
-        values = self.rng.choice([-1, 1], shape) * self.rng.uniform(0.5, 0.95, shape)
+        values = (2 * self.rng.integers(0, 2, shape) - 1) * self.rng.uniform(0.5, 0.95, shape)
         return np.broadcast_to(self.scope.dtype.round(values), (count, *shape[1:]))
 
     def _fresh(self, tensor: Tensor, count: int, earlier: Mapping[str, Array], aim: bool) -> Array:

@@ -200,4 +200,7 @@ def with_hard_labels(units: Units) -> Units:
 def has_soft_labels(units: Units) -> bool:
     """Whether any of the `units` has a label that is not a hard one."""
     found = _hard_label_domain(units)
-    return found is not None and not np.array_equal(with_hard_labels(units).arrays[found[0]], units.arrays[found[0]])
+    if found is None:
+        return False
+    (name, domain), ignored = found, units.overload.ignored_label(units.options)
+    return not np.isin(units.arrays[name], domain.hard if ignored is None else [*domain.hard, ignored]).all()

@@ -81,20 +81,31 @@ def accumulations(plan: Plan) -> Iterator[Case]:
     if "reduction" in plan.overload.options and plan.overload.ranks.stop > 1:
         mean = plan.default_reduction()
         length = _LONG // (1 if plan.overload.widest > _WIDTHS[-1] else 16) // plan.scope.width(1)
-        yield _repeating(plan, plan.sampler("long", mean, width=2), plan.overload.batch(length))
+        yield _long(plan, plan.sampler("long", mean, width=2), length)
         yield from _tiled(plan)
         yield from _large_terms(plan)
         if plan.overload.main.core and 2 in plan.overload.ranks:
             yield _repeating(plan, plan.sampler("deep", {**plan.on(plan.toggles, 0), **mean}, 2), (2, length // 4))
     else:
-        yield _repeating(plan, plan.sampler("long", width=2), plan.overload.batch(min(_LONG, 70001)))
+        yield _long(plan, plan.sampler("long", width=2), 70001)
 
 
 def _repeating(plan: Plan, sampler: Sampler, batch: Shape) -> Case:
     count = math.prod(batch)
     units = sampler.units(min(count, _PERIOD)).take(np.arange(count) % _PERIOD)
-    case = plan.case(units, batch, modes=FIRST_ORDER)
-    if count > 1 << 14 and plan.overload.reduction(case.options) not in ("none", "sum"):
+    return _loss_scaled(plan, plan.case(units, batch, modes=FIRST_ORDER))
+
+
+def _long(plan: Plan, sampler: Sampler, count: int) -> Case:
+    """About `count` units, as copies of a few, which are far quicker to grade than so many would be."""
+    case = _repeating(plan, sampler, plan.overload.batch(_PERIOD))
+    if case.batch != (_PERIOD,):
+        return _repeating(plan, sampler, plan.overload.batch(count))
+    return _loss_scaled(plan, replace(case, copies=-(-count // _PERIOD)))
+
+
+def _loss_scaled(plan: Plan, case: Case) -> Case:
+    if case.count > 1 << 14 and plan.overload.reduction(case.options) not in ("none", "sum"):
         # As under loss scaling: otherwise the gradient of a long mean is subnormal in float16.
         return case.updated({plan.cotangent: case.arrays[plan.cotangent] * 1024})
     return case

@@ -9,27 +9,33 @@ from oracle.cases.plan import FIRST_ORDER, Plan, Setting
 from oracle.spec.case import LAYOUTS, Case, Variant
 from oracle.spec.constraints import violations
 from oracle.spec.dtypes import DType
+from oracle.spec.op import Shape
 from oracle.spec.quantity import Mode
 from oracle.spec.units import COTANGENT, described
 
+#: What is measured under the variants that have no gradient of their own to check.
+MODES = {
+    Variant.OUT: (Mode.VALUE,),
+    Variant.TRAINING: (Mode.VALUE,),
+    Variant.DOUBLE_BACKWARD: (Mode.VALUE, Mode.JVP),
+}
 _BY_MEMORY = (*LAYOUTS, Variant.OFFSET, Variant.AMONG_OTHERS, Variant.SECOND_BACKWARD)
 
 
 def variants(plan: Plan) -> Iterator[Case]:
     """The same small calls of the `plan`, made in every other way."""
-    yield from _in_each(plan, Variant, {}, 3)
+    deep, flat = (3, 4) if 2 in plan.overload.ranks else plan.overload.batch(4), plan.overload.batch(4)
+    yield from _in_each(plan, Variant, {}, 3, deep)
     # Among few classes, one of them ignored, the weights could cancel in the mean.
     if everything := {**plan.on(plan.toggles, 0), **plan.default_reduction()}:
-        yield from _in_each(plan, Variant, everything, 6)
-    # The call with no options is the one that kernels have a path of their own for.
-    if plan.toggles and plan.default_reduction():
-        yield from _in_each(plan, _BY_MEMORY, plan.default_reduction(), 3)
+        yield from _in_each(plan, Variant, everything, 6, deep)
+    # The call with no options is the one that kernels have a path of their own for. Many take rows only as a matrix.
+    if (plan.toggles and plan.default_reduction()) or (plan.overload.main.core and deep != flat):
+        yield from _in_each(plan, _BY_MEMORY, plan.default_reduction(), 3, flat if plan.overload.main.core else deep)
 
 
-def _in_each(plan: Plan, wanted: Iterable[Variant], setting: Setting, width: int) -> Iterator[Case]:
-    case = plan.shaped(
-        plan.sampler("manners", setting, width), (3, 4) if 2 in plan.overload.ranks else plan.overload.batch(4)
-    )
+def _in_each(plan: Plan, wanted: Iterable[Variant], setting: Setting, width: int, batch: Shape) -> Iterator[Case]:
+    case = plan.shaped(plan.sampler("manners", setting, width), batch)
     for variant in wanted:
         if variant is Variant.EXPANDED:
             yield from _expanded(plan, case)
@@ -38,8 +44,7 @@ def _in_each(plan: Plan, wanted: Iterable[Variant], setting: Setting, width: int
         elif variant is Variant.CHANNELS_LAST:
             yield from _images(plan, setting)
         elif variant not in (Variant.PLAIN, Variant.TILED):
-            only_value = variant in (Variant.OUT, Variant.TRAINING)
-            yield replace(case, variant=variant, modes=(Mode.VALUE,) if only_value else FIRST_ORDER)
+            yield replace(case, variant=variant, modes=MODES.get(variant, FIRST_ORDER))
 
 
 def _images(plan: Plan, setting: Setting) -> Iterator[Case]:

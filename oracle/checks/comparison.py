@@ -26,7 +26,7 @@ from oracle.judge.tally import Tally
 from oracle.judge.witness import arguments, script
 from oracle.report.causes import Cause
 from oracle.report.results import Finding, LandmarkResult, Result
-from oracle.run.garbage import rare_collections
+from oracle.run.garbage import keep_freed_memory, rare_collections
 from oracle.run.job import Done, NotOffered, grader_of, results_of, template_of
 from oracle.run.request import Job, resolve_op
 from oracle.spec.case import Case, Variant
@@ -45,6 +45,7 @@ _SHAPE_STEPS = {Cost.NOTHING: (1, 1), Cost.JIT: (1, 4), Cost.BUILD: (6, 24)}
 @np.errstate(all="ignore")
 def run_job(job: Job, observer: Callable[[Graded], None] | None = None) -> Done:
     """Take the `job`'s backend through every case of its op, in its dtype. The `observer` is shown each result."""
+    keep_freed_memory()
     op, tally, template = resolve_op(job.op), Tally(job.like or "", observer), template_of(job)
     landmarks, graders = list[LandmarkResult](), []
     for overload in op.overloads:

@@ -24,11 +24,12 @@ _LIBRARIES = ("jax", "jaxlib", "ml_dtypes", "mpmath", "numpy", "python-flint")
 _IMPORT = re.compile(rb"(?:from|import) oracle\.(\w+)|from oracle import ([\w, ]+)")
 
 
-def remember(key: str, inputs: Iterable[Array], compute: Callable[[], Array]) -> Array:
+def remember(key: str, inputs: Iterable[Array], compute: Callable[[], Array], *, always: bool = False) -> Array:
     """The float64 array that `compute` returns, flattened, and from the cache if it is there.
 
     `key` and `inputs` must hold all the data that it depends on. The code is accounted for here: that of the
     subpackage in which `compute` is written, and of every one that is imported from there.
+    A quick result is kept only with `always`, which is for one whose library is slow to load.
     """
     if store.directory() is None:
         return compute().ravel()
@@ -41,7 +42,7 @@ def remember(key: str, inputs: Iterable[Array], compute: Callable[[], Array]) ->
         return np.frombuffer(stored)
     started = time.perf_counter()
     result = np.asarray(compute(), float).ravel()
-    if time.perf_counter() - started > _WORTH_SECONDS:
+    if always or time.perf_counter() - started > _WORTH_SECONDS:
         store.put(name, result.tobytes())
     return result
 

@@ -3,7 +3,9 @@
 The reference knows no conventions. So it clears points, and what it objects to goes on to exact arithmetic.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -23,8 +25,19 @@ from oracle.spec.units import COTANGENT, Units, column, direction
 
 #: Units of up to this many numbers are padded to a power of two, so that calls share their compilations.
 _PADDED_UNIT = 64
-#: On up to this many numbers, optimising the reference's machine code would take longer than running it.
-_OPTIMIZED_SIZE = 1 << 15
+#: Optimised machine code takes six times as long to build, and half as long to run. That pays from so many numbers.
+_OPTIMIZED_SIZE = 1 << 23
+_is_optimized: ContextVar[bool] = ContextVar("is_optimized", default=False)
+
+
+@contextmanager
+def screening(size: int) -> Iterator[None]:
+    """A context in which the reference will go through `size` numbers, in calls of one shape."""
+    token = _is_optimized.set(size > _OPTIMIZED_SIZE)
+    try:
+        yield
+    finally:
+        _is_optimized.reset(token)
 
 
 def screened_truth(
@@ -41,8 +54,7 @@ def screened_truth(
     if units.unit_size <= _PADDED_UNIT and count & (count - 1):
         units = units.take(np.arange(1 << count.bit_length()) % count)
     settings = (units.overload, formula_options(units), tuple(quantities), sensitive, dtype if storing else None)
-    is_small = len(units) * units.unit_size <= _OPTIMIZED_SIZE
-    values, changes = on_cpu(_compiled(*settings, is_small), {key: units.once(key) for key in units.arrays})
+    values, changes = on_cpu(_compiled(*settings, _is_optimized.get()), {key: units.once(key) for key in units.arrays})
     for quantity, value, change in zip(quantities, values, changes, strict=True):
         known = truth[quantity]
         known.value[:] = value[:count]
@@ -59,9 +71,7 @@ def summed_gradient(units: Units, name: str, factors: Array, storage: DType | No
 
     Intermediates that implementations hold are rounded to the dtype `storage`, if there is one.
     """
-    function = _compiled_sum(
-        units.overload, formula_options(units), name, storage, len(units) * units.unit_size <= _OPTIMIZED_SIZE
-    )
+    function = _compiled_sum(units.overload, formula_options(units), name, storage, _is_optimized.get())
     return np.asarray(on_cpu(function, {key: units.once(key) for key in units.arrays}, factors))
 
 
@@ -128,7 +138,7 @@ def _results(
     return [found[quantity] for quantity in quantities]
 
 
-def _jitted(storage: DType | None, function: Callable[..., Any], is_small: bool) -> Callable[..., Any]:
+def _jitted(storage: DType | None, function: Callable[..., Any], is_optimized: bool) -> Callable[..., Any]:
     def traced(*arguments: Any) -> Any:
         token = STORAGE.set(storage)
         try:
@@ -136,7 +146,7 @@ def _jitted(storage: DType | None, function: Callable[..., Any], is_small: bool)
         finally:
             STORAGE.reset(token)
 
-    return jax.jit(traced, compiler_options=unoptimized_options() if is_small else None)
+    return jax.jit(traced, compiler_options=None if is_optimized else unoptimized_options())
 
 
 @lru_cache(maxsize=32)
@@ -146,19 +156,19 @@ def _compiled(
     quantities: tuple[Quantity, ...],
     sensitive: bool,
     storage: DType | None,
-    is_small: bool,
+    is_optimized: bool,
 ) -> Callable[..., Any]:
     return _jitted(
-        storage, partial(reference_results, overload, dict(options), quantities, sensitive=sensitive), is_small
+        storage, partial(reference_results, overload, dict(options), quantities, sensitive=sensitive), is_optimized
     )
 
 
 @lru_cache(maxsize=16)
 def _compiled_sum(
-    overload: Overload, options: tuple[tuple[str, Scalar], ...], name: str, storage: DType | None, is_small: bool
+    overload: Overload, options: tuple[tuple[str, Scalar], ...], name: str, storage: DType | None, is_optimized: bool
 ) -> Callable[..., Any]:
     def gradient(arrays: Mapping[str, Any], factors: Any) -> Any:
         output, pull = jax.vjp(lambda x: _value(overload, dict(options), {**arrays, name: x}), arrays[name])
         return pull(arrays.get(COTANGENT, jnp.ones_like(output)) * column(factors, output))[0]
 
-    return _jitted(storage, gradient, is_small)
+    return _jitted(storage, gradient, is_optimized)

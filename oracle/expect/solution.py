@@ -63,7 +63,9 @@ def solved(
         def compute() -> Array:
             return method(units, quantities, dtype, sensitive=sensitive).matrix[: len(fields)]
 
-        fields[:] = remember(key, map(units.once, units.arrays), compute).reshape(fields.shape)
+        fields[:] = remember(key, map(units.once, units.arrays), compute, always=method is screened_truth).reshape(
+            fields.shape
+        )
     else:
         truth = method(units, quantities, dtype, sensitive=sensitive)
     if method is screened_truth and units.non_finite.any():

@@ -10,6 +10,7 @@ by its norm, which tells whether the training signal survives. Functions that ta
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,8 @@ VARIED_RESULTS = 400
 #: The sizes of ordinary numbers.
 SMALLEST_ORDINARY, LARGEST_ORDINARY = 2.0**-32, 2.0**16
 
+_DTYPE_NAMES = frozenset(DType)
+
 
 @dataclass(frozen=True)
 class Expected:
@@ -64,11 +67,13 @@ class Expected:
         return self.open_radius > ACCURATE_ROUNDINGS * self.accurate_tolerance
 
 
+@cache
 def working_eps(dtype: DType) -> float:
     """The epsilon of the precision in which a kernel for the `dtype` computes."""
     return min(dtype.eps, DType.FLOAT32.eps)
 
 
+@cache
 def sum_errors(terms: int, dtype: DType) -> tuple[float, float]:
     """The `accurate` and `imprecise` errors of adding so many `terms`, as shares of the sum of their sizes.
 
@@ -146,7 +151,7 @@ def grade(observed: Array, expected: Expected, dtype: DType) -> Array:
 
 def is_wide_enough(returned: str, dtype: DType) -> bool:
     """Whether a result in the dtype named `returned` holds every number of the inputs' `dtype`."""
-    if returned not in set(DType):
+    if returned not in _DTYPE_NAMES:
         return False
     return DType(returned).eps <= dtype.eps and DType(returned).max >= dtype.max
 
@@ -167,8 +172,9 @@ class Norms:
     def of(cls, observed: Array, exact: Array, rounded: Array, size: Array) -> "Norms":
         """Of flat arrays: the result, the exact one, the correctly `rounded` one, and the `size` of each element."""
         error, rounding, squares = observed - exact, rounded - exact, size * size
-        sums = (squares.sum(), error @ error, rounding @ rounding, (error - rounding) @ exact, squares @ squares)
-        return cls(*map(float, sums))
+        pairs = ((size, size), (error, error), (rounding, rounding), (error - rounding, exact), (squares, squares))
+        # BLAS would wake its threads for each product, which takes longer than the product does.
+        return cls(*(float(np.einsum("i,i", a, b)) for a, b in pairs))
 
     def __add__(self, other: "Norms") -> "Norms":
         return Norms(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))

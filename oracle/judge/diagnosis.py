@@ -22,6 +22,7 @@ _BLOCKS = 1 << 15
 _BY_VARIANT = {
     **dict.fromkeys((*LAYOUTS, Variant.OFFSET), Cause.LAYOUT),
     Variant.AMONG_OTHERS: Cause.STATE,
+    Variant.ALL_GRADIENTS: Cause.ALIASING,
 }
 
 

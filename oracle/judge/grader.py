@@ -43,6 +43,8 @@ class Blame:
     cause: Cause | None = None
     #: How the definition's own code does on the witness.
     note: str = ""
+    #: The remedy was tried, and the finding went.
+    is_proven: bool = False
 
 
 @dataclass
@@ -55,6 +57,8 @@ class Grader:
     like: Adapter | None = None
     #: From a witness to the step at fault, where the implementation's code can be traced.
     blame: Callable[[Graded, "Grader"], Blame | None] | None = None
+    #: The name of the library that the implementation is written in, and what makes the adapter of its own op.
+    library: tuple[str, Callable[[], Adapter | None]] | None = None
     #: Whether there is time to try a case as a witness.
     affords: Callable[[Case], bool] = lambda case: True
     _last: Expectations | None = field(default=None, init=False)
@@ -88,6 +92,13 @@ class Grader:
             for quantity, each in graded.items()
             if quantity in quantities or each.failure or each.defects
         }
+
+    def examine_with(self, adapter: Adapter, case: Case, quantities: Sequence[Quantity]) -> dict[Quantity, Graded]:
+        """As `examine`, for another `adapter`. The `case`'s exact results are not worked out again."""
+        other = replace(self, adapter=adapter, like=None)
+        other._last = self.expectations(case)
+        wanted = [each for each in dict.fromkeys(quantities) if each in case.quantities]
+        return other.examine(case if adapter.supports(case) else replace(case, variant=Variant.PLAIN), wanted)
 
     def norms(self, graded: Graded, observed: Array | None = None) -> Norms:
         """The norms of a `graded` result that has numbers, or of another `observed` result of the same call."""

@@ -141,6 +141,8 @@ class Judge:
 
     def quantities(self, case: Case) -> list[Quantity]:
         """Those of the `case` that the implementation offers."""
+        if case.variant is Variant.DOUBLE_BACKWARD:
+            return [x for x in case.quantities if x == VALUE or Quantity(Mode.HESS, x.arg, x.arg) in self.offered]
         return [quantity for quantity in case.quantities if quantity in self.offered]
 
     def check(self, case: Case, locate: Locate | None = None, quantities: Sequence[Quantity] = ()) -> Results:
@@ -151,6 +153,12 @@ class Judge:
         """
         if self.crashed or not self.grader.adapter.supports(case):
             return {}
+        if case.variant is Variant.ALL_GRADIENTS:
+            # Asking for a gradient that is not offered would fail the whole backward pass.
+            arguments = {each.arg for each in self.quantities(case) if each.mode is Mode.GRAD}
+            if len(arguments) < 2:
+                return {}
+            case = replace(case, frozen=frozenset(case.tensors) - arguments)
         if limit := self.scope.excess(case):
             self.leave_out(f"cases outside {self.scope.limits.stored(limit)}", "a declared limit")
         fitted = self.scope.fit(case)

@@ -9,6 +9,7 @@ from oracle.expect.verdict import WRONG, Verdict
 from oracle.judge.graded import Graded, Symptom
 from oracle.judge.grader import Grader
 from oracle.judge.grouping import Locate, Spots
+from oracle.judge.remedies import like_the_library
 from oracle.judge.shrink import Shrinker
 from oracle.judge.tally import Account
 from oracle.judge.witness import write_up
@@ -120,6 +121,10 @@ def file_lossy(grader: Grader, account: Account, workloads: list[Measured]) -> N
     is_fine_fresh = not any(each.worst.case.regime is Regime.FRESH for each in lossy)
     cause = Cause.BIAS if is_biased else _usual_cause(witness, is_fine_fresh)
     finding = described(write_up(grader, witness, replace(symptom, cause=cause)), measured.summary(), dtype, cause)
+    flags = like_the_library(
+        grader, origin, lambda other: replace(measured, like_norms=grader.norms(origin, other)).is_shared
+    )
+    finding = replace(finding, settled_by=finding.settled_by or flags)
     if measured.locate and shrinker.culprit is not None:
         finding = measured.locate(finding, shrinker.culprit)
     account.findings.note(symptom, finding, Spots.at(np.full(1, np.nan), measured.excess), origin.case.overload.label)
@@ -148,9 +153,17 @@ def described(finding: Finding, figures: WorkloadError, dtype: DType, cause: Cau
     return replace(
         finding,
         cause=f"{size}; likely cause: {finding.cause}",
-        remedy=finding.remedy if finding.source or finding.settled_by else _REMEDIES.get(cause, finding.remedy),
+        remedy=_remedy(finding, cause),
         regime=figures.regime,
         error=figures.error,
         allowed=figures.allowed,
         bias=figures.bias,
     )
+
+
+def _remedy(finding: Finding, cause: Cause) -> str:
+    """What mends a whole batch takes the place of what usually mends a point."""
+    if cause not in _REMEDIES:
+        return finding.remedy
+    account = finding.remedy.removesuffix(cause.remedy)
+    return account + _REMEDIES[cause] if account != finding.remedy or not account else finding.remedy

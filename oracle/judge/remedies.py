@@ -1,20 +1,20 @@
 """The flag or the declared limit that would settle a finding, if its author meant the kernel to be so."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
 from oracle.cases.plan import Plan
-from oracle.expect.verdict import Verdict
-from oracle.judge import simpler
+from oracle.expect.verdict import WRONG, Verdict
+from oracle.judge import parity, simpler
 from oracle.judge.calls import call
 from oracle.judge.diagnosis import SOFT_LABELS
 from oracle.judge.graded import Graded, Symptom
 from oracle.judge.grader import Grader
 from oracle.report.causes import Cause
 from oracle.spec.case import LAYOUTS, Case, Variant
-from oracle.spec.dtypes import STANDARD
+from oracle.spec.dtypes import STANDARD, Array
 from oracle.spec.observation import Cost, Reading
 from oracle.spec.quantity import VALUE, Mode
 
@@ -29,11 +29,29 @@ _COMMON_SHAPES: tuple[dict[str, Any], ...] = (
 def settling_flags(grader: Grader, witness: Graded, symptom: Symptom, needs: Collection[str]) -> tuple[str, ...]:
     """The flags under which the `witness` of the `symptom`, with its `needs`, would not be asked of the implementation.
 
-    A wrong number on an ordinary call has none.
+    A wrong number on an ordinary call has none, unless the implementation's own library gives it too.
     """
-    case, quantity, scope = witness.case, witness.quantity, witness.scope
     if symptom.verdict is not Verdict.WRONG or symptom.extreme:
         return ()
+
+    def is_shared(other: Array) -> bool:
+        numbers = witness.numbers
+        return bool(numbers and not witness.defects and numbers.same_as(other, margin=2)[numbers.grades == WRONG].all())
+
+    return _declarations(grader, witness, symptom, needs) or like_the_library(grader, witness, is_shared)
+
+
+def like_the_library(grader: Grader, graded: Graded, is_shared: Callable[[Array], bool]) -> tuple[str, ...]:
+    """`--like` with the implementation's own library, if its result on the `graded` call `is_shared`."""
+    library = grader.library and grader.library[1]()
+    if not (grader.library and library and graded.numbers and parity.covers(library, graded.case)):
+        return ()
+    theirs = grader.examine_with(library, graded.case, [VALUE, graded.quantity]).get(graded.quantity)
+    return (f"--like {grader.library[0]}",) if theirs and theirs.numbers and is_shared(theirs.numbers.observed) else ()
+
+
+def _declarations(grader: Grader, witness: Graded, symptom: Symptom, needs: Collection[str]) -> tuple[str, ...]:
+    case, quantity, scope = witness.case, witness.quantity, witness.scope
     declared = {
         "overwrites": symptom.cause is Cause.MUTATION,
         "contiguous": case.variant in LAYOUTS,
@@ -43,7 +61,7 @@ def settling_flags(grader: Grader, witness: Graded, symptom: Symptom, needs: Col
     }
     if names := [name for name, is_needed in declared.items() if is_needed]:
         return (f"--limit {names[0]}",)
-    if quantity.mode is Mode.HESS:
+    if quantity.mode is Mode.HESS or case.variant is Variant.DOUBLE_BACKWARD:
         return ("--order 1",)
     if symptom.cause in (Cause.EXCEPTION, Cause.SHAPE) and quantity == VALUE:
         return tuple(_limits_that_go_through(grader, case))

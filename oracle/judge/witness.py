@@ -3,6 +3,7 @@
 import math
 import textwrap
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from oracle.judge.grader import Blame, Grader
 from oracle.judge.matching import matching_option
 from oracle.judge.remedies import settling_flags
 from oracle.judge.simpler import is_plain
-from oracle.report.causes import Cause
+from oracle.report.causes import MANY, SEEDED, Cause
 from oracle.report.results import Finding
 from oracle.spec import guard
 from oracle.spec.case import Case, Variant
@@ -28,13 +29,13 @@ from oracle.spec.observation import Adapter
 from oracle.spec.quantity import COTANGENT, VALUE, Mode, Quantity
 from oracle.spec.units import unflatten
 
-MANY, SEEDED = "several elements", "a cotangent other than 1"
 #: A result with more elements than this is shown by its worst one.
 _SHOWN = 32
 #: A row of more elements than this is wide.
 _NARROW = 8
 
 
+@lru_cache(maxsize=1)
 def features(case: Case) -> frozenset[str]:
     """All that a witness shrunk from the `case` could still need."""
     overload, units = case.overload, case.units

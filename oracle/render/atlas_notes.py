@@ -42,12 +42,6 @@ class Note:
 NOTES = (
     Note(
         "torch",
-        ("bce",),
-        (Cause.SATURATION,),
-        "ATen's gradient divides by x(1 - x), which it keeps from falling below 1e-12.",
-    ),
-    Note(
-        "torch",
         ("cosine_embedding_loss",),
         (Cause.SATURATION, Cause.SLIGHT),
         "ATen adds 1e-12 to each squared norm.",

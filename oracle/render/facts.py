@@ -100,7 +100,8 @@ class Facts:
         finding = self.finding
         if finding.index:
             return f"{wording.counted(finding.points, 'point')}, as at index {list(finding.index)} of your batch"
-        if finding.error is not None or not finding.ranges:
+        # One point is the witness itself.
+        if finding.error is not None or not finding.ranges or finding.points == 1:
             return ""
         return f"{wording.counted(finding.points, 'point')} at {wording.range_words(finding.ranges)}"
 
@@ -112,16 +113,21 @@ class Facts:
     @property
     def extent(self) -> str:
         """Its points, and the quantities and dtypes that have it where the witness is not of the only one."""
-        seen = self.seen_in if len(self.group.members) > 1 else ""
+        seen = self.seen_in if len(self.group.dtypes) > 1 or len(self.group.quantities) > 1 else ""
         return "; ".join(filter(None, [self.points, seen]))
 
     @property
     def remedy(self) -> str:
         """What to change."""
-        # Declaring a layout does not make the wrong number go away, so it is offered here and not among `flags`.
-        is_layout = self.finding.settled_by and intent_of(self.finding) is Intent.NONE
-        declare = f"{' '.join(self.finding.settled_by)} if no caller passes such tensors" if is_layout else ""
-        return "; or ".join(filter(None, [self.finding.remedy, declare]))
+        flags = " ".join(self.finding.settled_by)
+        if not flags or intent_of(self.finding) is not Intent.NONE:
+            return self.finding.remedy
+        # These flags excuse a number that stays wrong, so they are offered here and not among `flags`.
+        library = flags.removeprefix("--like ")
+        excuse = (
+            f"{flags} if no caller passes such tensors" if library == flags else f"{flags}, as {library} does the same"
+        )
+        return "; or ".join(filter(None, [self.finding.remedy, excuse]))
 
     @property
     def flags(self) -> tuple[str, ...]:

@@ -2,6 +2,9 @@
 
 from enum import StrEnum
 
+#: Two of the things that a witness may need.
+MANY, SEEDED = "several elements", "a cotangent other than 1"
+
 
 class Cause(StrEnum):
     """The value is the cause's stable name in JSON and baselines."""
@@ -28,6 +31,7 @@ class Cause(StrEnum):
     COTANGENT = "cotangent"
     LAYOUT = "layout"
     STATE = "state"
+    ALIASING = "aliasing"
     EXCEPTION = "exception"
     CRASH = "crash"
     SHAPE = "shape"
@@ -92,6 +96,7 @@ _TEXTS = {
     Cause.COTANGENT: "the incoming gradient (cotangent or tangent) is ignored or misapplied",
     Cause.LAYOUT: "assumes contiguous memory",
     Cause.STATE: "state kept between calls: a shared buffer or a stale cache",
+    Cause.ALIASING: "one gradient spoils another: they share a buffer, or one overwrites what the other needs",
     Cause.EXCEPTION: "exception on a valid input",
     Cause.CRASH: "crash",
     Cause.SHAPE: "wrong shape",
@@ -121,6 +126,7 @@ _REMEDIES = {
     Cause.COTANGENT: "multiply each result by its own incoming gradient",
     Cause.LAYOUT: "use the tensors' strides, or make them contiguous, the incoming gradient too",
     Cause.STATE: "allocate for each call, and keep what the backward pass needs in its context",
+    Cause.ALIASING: "give each gradient a tensor of its own, and read each saved tensor before it is overwritten",
     Cause.DTYPE: "return the input's dtype or a wider one",
     Cause.NO_GRADIENT: "return a gradient for it, and do not detach it",
     Cause.MUTATION: "write to a new tensor",

@@ -2,13 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, TypeAlias
 
 from oracle.expect.verdict import Verdict
-from oracle.report.causes import Cause
+from oracle.report.causes import MANY, SEEDED, Cause
 from oracle.report.results import Finding, Result
 from oracle.spec.case import Variant
 from oracle.spec.dtypes import STANDARD, DType
@@ -18,6 +18,8 @@ Member: TypeAlias = tuple[Result, Finding]
 
 #: The causes that say little more than that a number is off.
 _VAGUE = (Cause.MISMATCH, Cause.SLIGHT, Cause.SATURATION)
+#: The causes that spoil a share of ordinary points, and so the norm of a batch.
+_SPREAD = (Cause.MISMATCH, Cause.COTANGENT, Cause.DENOMINATOR, Cause.ACCUMULATOR, Cause.LARGE_TENSOR)
 #: Two witnesses are equally ordinary unless one is this many doublings further from 1.
 _DOUBLINGS = 8
 #: So many numbers of each tensor tell how ordinary it is.
@@ -41,7 +43,7 @@ class Intent(IntEnum):
 
 def intent_of(finding: Finding) -> Intent:
     """How likely it is that the `finding` is meant."""
-    if not finding.settled_by:
+    if not finding.settled_by or finding.settled_by[0].startswith("--like"):
         return Intent.NONE
     if isinstance(finding.observed, str):
         return Intent.DECLARABLE
@@ -85,10 +87,15 @@ class FindingGroup:
         """The same group, with a witness in the `dtype` standing for it."""
         return FindingGroup(tuple(sorted(self.members, key=lambda member: member[0].dtype != dtype)))
 
-    def is_within(self, other: "FindingGroup") -> bool:
-        """Whether it shows only in quantities and calls that the `other` group spoils too."""
+    def is_within(self, other: "FindingGroup", granted: Collection[str] = ()) -> bool:
+        """Whether it shows only in quantities and calls that the `other` group spoils too, given the `granted`
+        needs.
+        """
         ours, theirs = ((each.result.op, each.result.backend, each.finding.fails) for each in (self, other))
-        spoilt = set(self.quantities) <= set(other.quantities) and set(other.finding.needs) <= set(self.finding.needs)
+        spoilt = set(self.quantities) <= set(other.quantities) and set(other.finding.needs) <= {
+            *self.finding.needs,
+            *granted,
+        }
         return ours == theirs and spoilt
 
     def is_half_precision_form_of(self, other: "FindingGroup") -> bool:
@@ -96,6 +103,15 @@ class FindingGroup:
         is_half = [all(dtype.numpy.itemsize <= 2 for dtype in each.dtypes) for each in (self, other)]
         is_alike = self.finding.sign == other.finding.sign == Cause.MISMATCH
         return is_alike and is_half == [True, False] and self.is_within(other)
+
+    def is_lossy_form_of(self, other: "FindingGroup") -> bool:
+        """Whether it is the `other` group's wrong number, seen again on whole batches."""
+        is_wrong = (
+            other.finding.verdict is Verdict.WRONG and not other.finding.extreme and other.finding.sign in _SPREAD
+        )
+        is_alike = self.finding.verdict is Verdict.LOSSY and set(self.dtypes) <= set(other.dtypes)
+        # Every batch has many elements and a cotangent of its own.
+        return is_wrong and is_alike and self.is_within(other, granted={MANY, SEEDED})
 
 
 def ranked(results: Iterable[Result]) -> list[Member]:
@@ -115,7 +131,8 @@ def grouped(results: Iterable[Result]) -> list[FindingGroup]:
         by_key.setdefault((key, is_apart), []).append((result, finding))
     groups: list[FindingGroup] = []
     for group in (FindingGroup(tuple(members)) for members in by_key.values()):
-        at = next((at for at, each in enumerate(groups) if group.is_half_precision_form_of(each)), None)
+        is_same = [group.is_half_precision_form_of(each) or group.is_lossy_form_of(each) for each in groups]
+        at = is_same.index(True) if any(is_same) else None
         if at is None:
             groups.append(group)
         else:

@@ -1,4 +1,4 @@
-"""Python's cycle collector, kept from taking a quarter of a run."""
+"""Python's cycle collector and the C library's allocator, kept from taking a third of a run."""
 
 import gc
 from collections.abc import Iterator
@@ -16,3 +16,10 @@ def rare_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*before)
+
+
+def keep_freed_memory() -> None:
+    """Once glibc has freed a buffer this large, it keeps smaller ones instead of faulting in new pages for each."""
+    import numpy as np
+
+    np.empty(31 << 20, np.uint8)

@@ -1,10 +1,12 @@
 """Joins a job's op to its backend's adapter, and its results to a report."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
+from oracle.adapters.adapter import FrameworkAdapter
+from oracle.adapters.registry import DEFAULT
 from oracle.adapters.user import Implementation
 from oracle.cases.scope import Scope
 from oracle.definitions.blame.blame import Blamer
@@ -82,7 +84,19 @@ def grader_of(job: Job, overload: Overload) -> Grader:
     scope = scope_of(overload, adapter, job.dtype, job.pins, job.seed, asserted=own)
     if own:
         adapter.offer = replace(adapter.offer, pins=scope.pins)
-    return Grader(adapter, scope, _like(job, op, overload), _blamer(job, op, overload) if own else None)
+    if not own:
+        return Grader(adapter, scope, _like(job, op, overload))
+    return Grader(
+        adapter, scope, _like(job, op, overload), _blamer(job, op, overload), _library(job, op, overload, adapter)
+    )
+
+
+def _library(job: Job, op: Op, overload: Overload, adapter: Adapter) -> tuple[str, Callable[[], Adapter | None]] | None:
+    """The backend that `--like` would name for a user's `adapter`. It is not tried on a GPU, which it could poison."""
+    name = adapter.framework.package if isinstance(adapter, FrameworkAdapter) else ""
+    if job.like or name not in DEFAULT or adapter.runs_on == "cuda" or not resolve_backend(name).offers(op):
+        return None
+    return name, cache(partial(resolve_backend(name).adapter, op, overload, None))
 
 
 def _blamer(job: Job, op: Op, overload: Overload) -> Blamer:

@@ -32,6 +32,9 @@ class Variant(StrEnum):
     AMONG_OTHERS = "other calls before and after"
     TILED = "a very large batch"
     SECOND_BACKWARD = "a second backward pass"
+    ALL_GRADIENTS = "all gradients at once"
+    #: The forward derivative is taken as the gradient's own gradient by the cotangent.
+    DOUBLE_BACKWARD = "a double backward pass"
     VMAP = "vmap"
     OUT = "out="
     INPLACE = "inplace=True"

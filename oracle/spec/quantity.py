@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 
 from oracle.spec.op import Overload
 
@@ -23,7 +24,7 @@ class Mode(StrEnum):
     JVP = "jvp"
     HESS = "hess"
 
-    @property
+    @cached_property
     def order(self) -> int:
         """The order of the derivative, and 0 for the value."""
         return {Mode.VALUE: 0, Mode.HESS: 2}.get(self, 1)
@@ -40,22 +41,22 @@ class Quantity:
     arg: str = ""
     along: str = ""
 
-    @property
+    @cached_property
     def name(self) -> str:
         """The name in reports. A mixed second derivative counts towards `hess:<arg>`."""
         return f"{self.mode}:{self.arg}" if self.arg else str(self.mode)
 
-    @property
+    @cached_property
     def like_output(self) -> bool:
         """Whether it has the output's shape, not an argument's."""
         return self.mode in (Mode.VALUE, Mode.JVP)
 
-    @property
+    @cached_property
     def direction(self) -> str:
         """The argument whose direction it uses, if any."""
         return self.arg if self.mode is Mode.JVP else self.along
 
-    @property
+    @cached_property
     def seeds(self) -> tuple[str, ...]:
         """The keys of the cotangent and the direction, as far as it uses them."""
         cotangent = () if self.like_output else (COTANGENT,)

@@ -14,6 +14,7 @@ from oracle.checks.inputs.batch import CHUNK, Batch
 from oracle.checks.inputs.chunks import Chunks
 from oracle.checks.inputs.whole import WHOLE, WholeCall, summed_over_chunks, whole_case
 from oracle.errors import OracleError
+from oracle.expect.screen import screening
 from oracle.judge.grader import Grader
 from oracle.judge.judge import Judge
 from oracle.judge.tally import Tally
@@ -93,7 +94,8 @@ def run_batch(job: BatchJob) -> Done:
             # JAX lets go of a NumPy array only in a collection.
             gc.collect()
             batch = Batch.of(op, _content(job.inputs), job.keys, job.pins)
-        judge.weigh(Chunks(judge, batch, options, whole).judged(), batch.tensors[batch.overload.main.name].shape)
+        with screening(batch.size):
+            judge.weigh(Chunks(judge, batch, options, whole).judged(), batch.tensors[batch.overload.main.name].shape)
         judge.conclude()
         if whole:
             whole.judge(batch.keys, reading_source(job.inputs) if isinstance(job.inputs, Path) else _NO_FILE)

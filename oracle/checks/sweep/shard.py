@@ -11,6 +11,7 @@ from oracle.checks.sweep.distribution import Distribution, distribution_of, merg
 from oracle.checks.sweep.grading import MISSED, Marks, Sheet
 from oracle.checks.sweep.plan import Block, Patterns, halves, points_of, size
 from oracle.judge.bisect import bisected
+from oracle.run.garbage import keep_freed_memory
 from oracle.spec.observation import Cost, Failure, Why
 from oracle.spec.units import Units
 
@@ -53,8 +54,7 @@ def gathered(shard_results: Sequence[ShardResult]) -> ShardResult:
 
 
 def sweep_blocks(context: SweepContext, blocks: Sequence[Block]) -> ShardResult:
-    # Once glibc has freed a buffer this large, it keeps smaller ones instead of faulting in new pages for each block.
-    np.empty(31 << 20, np.uint8)
+    keep_freed_memory()
     return gathered(list(_ShardSweeper(context).shard_results(blocks))) if context.quantities else ShardResult({})
 
 

@@ -4,27 +4,30 @@ import contextlib
 import linecache
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from types import CodeType
 
 import numpy as np
 
 from oracle.adapters.adapter import FrameworkAdapter
+from oracle.adapters.framework import Call
 from oracle.cases.plan import Plan
 from oracle.definitions.blame import suspects
 from oracle.definitions.blame.replay import Replay
-from oracle.definitions.blame.rewriting import Editor, Mend, functions_of
+from oracle.definitions.blame.rewriting import Editor, Mend
 from oracle.definitions.blame.suspects import Suspect
-from oracle.definitions.graph.source import Source
+from oracle.definitions.graph.source import Source, entries_noted
 from oracle.errors import OracleError
 from oracle.expect.expectations import arrange
 from oracle.expect.verdict import CONVENTION, IMPRECISE, WRONG
+from oracle.judge.calls import call
 from oracle.judge.graded import Graded, Numbers
 from oracle.judge.grader import Blame, Grader
 from oracle.report.causes import Cause
 from oracle.spec import guard
 from oracle.spec.case import Case, Variant
 from oracle.spec.dtypes import Array
-from oracle.spec.observation import Adapter, Failure
-from oracle.spec.quantity import VALUE, Mode, Quantity
+from oracle.spec.observation import Adapter, Cost, Failure
+from oracle.spec.quantity import VALUE, Mode
 
 #: A larger witness is not replayed.
 _LARGEST = 1 << 16
@@ -34,6 +37,9 @@ _LARGEST_COMPARED = 256
 _ALIKE = 1e-6
 #: A result that is off by this share of its size has another meaning.
 _FAR = 2.0**-8
+#: A larger witness is not run again for each line.
+_LARGEST_WIDENED = 1 << 22
+_GONE = "; with that, the finding is gone"
 
 
 @dataclass(frozen=True)
@@ -45,16 +51,18 @@ class Blamer:
 
     def __call__(self, witness: Graded, grader: Grader) -> Blame | None:
         """The blame for the `witness` that the `grader` judged, or None if there is nothing to say."""
-        if witness.numbers is None or witness.defects or witness.case.copies > 1 or witness.case.size > _LARGEST:
+        if witness.numbers is None or witness.defects or witness.case.piece:
             return None
-        if witness.case.piece:
-            return None
+        if witness.case.copies > 1 or witness.case.size > _LARGEST:
+            return _narrow_line(witness, grader)
         theirs = self.definition and self.definition[1]()
         try:
             blame = _Inquiry(witness, grader, theirs).blame()
         # The replay runs faulty code on unusual numbers. Whatever that raises, the finding stands without its line.
         except Exception:
             blame = None
+        if not (blame and blame.is_proven):
+            blame = _narrow_line(witness, grader) or blame
         if self.definition and theirs:
             is_right = _is_sound(witness, grader, theirs)
             note = f"{self.definition[0]} is right here" if is_right else f"{self.definition[0]} is off here too"
@@ -62,22 +70,34 @@ class Blamer:
         return blame
 
 
-def _examined(grader: Grader, adapter: Adapter, case: Case, quantities: list[Quantity]) -> dict[Quantity, Graded]:
-    """The `adapter`'s results by the `grader`, which may still have the `case`'s exact ones."""
-    before = grader.adapter, grader.like
-    grader.adapter, grader.like = adapter, None
-    try:
-        wanted = [each for each in quantities if each in case.quantities]
-        return grader.examine(case if adapter.supports(case) else replace(case, variant=Variant.PLAIN), wanted)
-    finally:
-        grader.adapter, grader.like = before
+def _narrow_line(witness: Graded, grader: Grader) -> Blame | None:
+    """The line of torch code that rounds to 16 bits, if the `witness` is right once that line does not."""
+    adapter = grader.adapter
+    if not isinstance(adapter, FrameworkAdapter) or adapter.framework.package != "torch":
+        return None
+    if witness.case.size > _LARGEST_WIDENED or adapter.cost is not Cost.NOTHING or not grader.affords(witness.case):
+        return None
+    from oracle.definitions.blame.widening import narrow_line
+
+    found = narrow_line(lambda mode: _is_sound(witness, grader, _under(adapter, witness.case, lambda: mode)))
+    if found is None:
+        return None
+    advice = f"this line rounds to {found[1]}; keep its tensors in float32{_GONE}"
+    return Blame(str(found[0]), advice, is_proven=True)
+
+
+def _under(adapter: FrameworkAdapter, case: Case, mode: Call) -> FrameworkAdapter:
+    """An adapter that makes the `case`'s calls as the `adapter` does, in the context that `mode` makes."""
+    other = FrameworkAdapter(adapter.framework, adapter.callee_for(case), adapter.offer)
+    other.modes = [mode]
+    return other
 
 
 def _is_sound(witness: Graded, grader: Grader, adapter: Adapter) -> bool:
     """Whether the `adapter` is free of the `witness`'s fault on its case."""
     assert witness.numbers is not None
     case, quantity = replace(witness.case, unoptimized=False), witness.quantity
-    results = _examined(grader, adapter, case, [VALUE, quantity])
+    results = grader.examine_with(adapter, case, [VALUE, quantity])
     graded = results.get(quantity)
     if graded is None or graded.numbers is None or any(each.defects or each.failure for each in results.values()):
         return False
@@ -116,14 +136,12 @@ class _Inquiry:
         is_mendable = is_own_meaning or (suspect and suspect.cause not in (None, Cause.SATURATION))
         mend = self._mend(step.source, adapter) if is_mendable else None
         if suspect is None:
-            return (
-                Blame(_line(step.source, mend.line), f"{mend.text}; with that, the finding is gone") if mend else None
-            )
+            return Blame(_line(step.source, mend.line), mend.text + _GONE, is_proven=True) if mend else None
         usual = suspect.cause.remedy if suspect.cause else ""
-        advice = f"{mend.text}; with that, the finding is gone" if mend else usual
+        advice = mend.text + _GONE if mend else usual
         if mend and mend.line != step.source.span[0]:
             advice = f"in line {mend.line}, {advice}"
-        return Blame(str(step.source), advice, suspect.account, suspect.cause)
+        return Blame(str(step.source), advice, suspect.account, suspect.cause, is_proven=bool(mend))
 
     def _replay(self, adapter: Adapter | None, case: Case) -> Replay | None:
         if not isinstance(adapter, FrameworkAdapter) or adapter.runs_on != "cpu":
@@ -197,17 +215,16 @@ class _Inquiry:
         )
 
     def _custom_backward(self, replay: Replay, is_own_meaning: bool) -> Blame | None:
-        step = next((each for each in replay.steps if each.custom), None)
-        if not (step and step.source and self._witness.quantity.arg and is_own_meaning):
+        witness, adapter = self._witness, self._grader.adapter
+        if not (any(each.custom for each in replay.steps) and witness.quantity.arg and is_own_meaning):
             return None
-        source = step.source
-        for function in functions_of(source.code):
-            owner = function.__globals__.get(source.code.co_qualname.partition(".")[0])
-            if code := getattr(getattr(owner, "backward", None), "__code__", None):
-                source = Source(code, len(code.co_code) - 2)
-        return Blame(
-            str(source), account="the forward pass means the right thing, and its custom derivative departs from it"
-        )
+        assert isinstance(adapter, FrameworkAdapter)
+        entered: list[CodeType] = []
+        call(_under(adapter, witness.case, lambda: entries_noted(entered)), witness.case, [witness.quantity])
+        # The framework enters the user's code once for the forward pass, and last for the backward pass.
+        last = entered[-1] if entered and entered[-1] is not entered[0] else None
+        source = str(Source(last, len(last.co_code) - 2)) if last else ""
+        return Blame(source, account="the forward pass is right, and its custom derivative departs from it")
 
     def _mend(self, source: Source, adapter: FrameworkAdapter) -> Mend | None:
         if (self._witness.extremes != 1).any():
@@ -220,7 +237,7 @@ class _Inquiry:
             fresh = FrameworkAdapter(adapter.framework, adapter.callee, adapter.offer)
             if not _is_sound(self._witness, self._grader, fresh):
                 return False
-            results = _examined(self._grader, fresh, plain, [VALUE, self._witness.quantity]) if plain else {}
+            results = self._grader.examine_with(fresh, plain, [VALUE, self._witness.quantity]) if plain else {}
             return all(each.numbers and not _is_far_off(each.numbers) for each in results.values())
 
         with contextlib.suppress(LookupError):

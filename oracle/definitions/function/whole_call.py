@@ -10,6 +10,7 @@ import numpy as np
 
 from oracle.cases.plan import FIRST_ORDER, Plan, Setting
 from oracle.cases.sampler import Sampler
+from oracle.cases.variants import MODES
 from oracle.cases.workloads import LOSS_SCALE
 from oracle.definitions.function import stress
 from oracle.definitions.function.axes import Axes
@@ -41,7 +42,7 @@ _LARGEST_EXAMPLE = 1 << 20
 _LENGTHS = (1, 5, 33, 129, 1025)
 _VARIANTS = (
     *(Variant.TRAINING, Variant.STRIDED, Variant.TRANSPOSED, Variant.MISMATCHED, Variant.OFFSET),
-    *(Variant.REPEATED, Variant.AMONG_OTHERS, Variant.SECOND_BACKWARD),
+    *(Variant.REPEATED, Variant.AMONG_OTHERS, Variant.SECOND_BACKWARD, Variant.ALL_GRADIENTS, Variant.DOUBLE_BACKWARD),
 )
 
 
@@ -108,9 +109,7 @@ class FunctionCalls:
         for variant in _VARIANTS:
             # The other calls are made on other numbers, which a function that checks its arguments may refuse.
             if variant is not Variant.AMONG_OTHERS or not self._graph.guards:
-                yield replace(
-                    case, variant=variant, modes=(Mode.VALUE,) if variant is Variant.TRAINING else FIRST_ORDER
-                )
+                yield replace(case, variant=variant, modes=MODES.get(variant, FIRST_ORDER))
         ones = case.updated({COTANGENT: np.ones(case.cotangent.shape)})
         yield replace(ones, variant=Variant.EXPANDED) if case.cotangent.ndim else ones
 

@@ -5,10 +5,13 @@ import linecache
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
+
+from oracle.adapters.measurement import FILENAME
 
 #: The packages whose own code is never the place to name.
 _FRAMEWORKS = ("oracle", "torch", "jax", "jaxlib", "numpy")
@@ -48,11 +51,11 @@ class Source:
 
 
 def is_library(filename: str) -> bool:
-    """Whether the file belongs to a framework or to this package."""
+    """Whether the file belongs to a framework, to this package or to Python."""
     modules = (sys.modules.get(name) for name in _FRAMEWORKS)
     folders = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in modules if module)
-    generated = filename.startswith(("<frozen", "<oracle")) or os.path.basename(filename) == "contextlib.py"
-    return generated or filename.startswith(folders)
+    is_standard = filename.startswith(os.path.dirname(os.__file__)) and "-packages" not in filename
+    return is_standard or filename.startswith(("<frozen", "<oracle", FILENAME, *folders))
 
 
 def enter(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -70,6 +73,29 @@ def innermost(frames: Iterable[tuple[CodeType, int]]) -> Source | None:
     return None
 
 
+def in_measurement(frames: Iterable[tuple[CodeType, int]]) -> Source | None:
+    """As `innermost`, for a call that an adapter is making."""
+    return innermost(itertools.takewhile(lambda frame: frame[0].co_filename != FILENAME, frames))
+
+
+@contextmanager
+def entries_noted(entered: list[CodeType]) -> Iterator[None]:
+    """In an adapter's call, add to `entered` each of the user's functions that no other one of theirs has called."""
+
+    def note(frame: FrameType, event: str, _: Any) -> None:
+        if event == "call" and not is_library(frame.f_code.co_filename):
+            callers = list(stack(frame.f_back))
+            is_measured = any(code.co_filename == FILENAME for code, _ in callers)
+            entered.extend([frame.f_code] if is_measured and not in_measurement(callers) else [])
+
+    before = sys.getprofile()
+    sys.setprofile(note)
+    try:
+        yield
+    finally:
+        sys.setprofile(before)
+
+
 def nested(code: CodeType) -> Iterator[CodeType]:
     """The code of all the functions and classes that the `code` defines."""
     for each in code.co_consts:
@@ -78,9 +104,9 @@ def nested(code: CodeType) -> Iterator[CodeType]:
             yield from nested(each)
 
 
-def stack() -> Iterator[tuple[CodeType, int]]:
-    """The calls that are under way, from the inside out."""
-    frame: FrameType | None = sys._getframe(1)
+def stack(frame: FrameType | None = None) -> Iterator[tuple[CodeType, int]]:
+    """The calls that are under way, from the `frame` or else from the caller, outwards."""
+    frame = frame or sys._getframe(1)
     while frame:
         yield frame.f_code, frame.f_lasti
         frame = frame.f_back
