@@ -83,15 +83,16 @@ class FrameworkAdapter(Adapter):
             warnings.simplefilter("ignore")
             return guard.observe(self, case, [VALUE], fatal=True).results[VALUE]
 
-    def observe(self, case: Case, quantities: Sequence[Quantity]) -> Observation:
+    def observe(self, case: Case, quantities: Sequence[Quantity], make: Call | None = None) -> Observation:
+        """If `make` is given, it makes the array under each key on the device, and the results stay there."""
         if reason := self.framework.lacks(case, Mode.VALUE):
             return Observation({VALUE: Failure(Why.REFUSED, reason)})
         offered = [each for each in quantities if not self.framework.lacks(case, each.mode)]
         try:
-            seen = _Calls(self, case, offered).observe()
+            seen = (_DeviceCalls(self, case, offered, make) if make else _Calls(self, case, offered)).observe()
         except _Adapted:
             self.programs.clear()
-            return self.observe(case, quantities)
+            return self.observe(case, quantities, make)
         self._follow_framework()
         self.seen_to_overwrite |= bool(seen.changed)
         if not isinstance(seen.results.get(VALUE), Failure):
@@ -180,14 +181,18 @@ class _Calls:
             outputs = []
             for function, own in zip(functions, keys, strict=True):
                 outputs.append(self._in_modes(function, *map(self._fresh, own)))
-                if function is not functions[-1] and (array := framework.to_numpy(outputs[-1])) is not None:
-                    # The next call may write to the same buffer.
-                    outputs[-1] = framework.from_numpy(array.copy())
+                if function is not functions[-1]:
+                    outputs[-1] = self._kept(outputs[-1])
             return outputs
         name = (self._source, self._case.variant, self._case.unoptimized, *(each.definition for each in measurements))
         if name not in programs:
             programs[name] = framework.compile(_joined(functions, keys), self._case)
         return list(self._in_modes(programs[name], {key: self._fresh(key) for key in set().union(*keys)}))
+
+    def _kept(self, output: Any) -> Any:
+        """A copy of the `output`, since the next call may write to the same buffer."""
+        array = self._framework.to_numpy(output)
+        return output if array is None else self._framework.from_numpy(array.copy())
 
     def _in_modes(self, function: Call, *arguments: Any) -> Any:
         guard.progressed()
@@ -233,6 +238,26 @@ class _Calls:
         module = raising_module(error)
         own = module is None or module.partition(".")[0] in (framework.package, *framework.companions, "oracle")
         return (own and framework.declines(error, self._case)) or Failure.of(error)
+
+
+class _DeviceCalls(_Calls):
+    """Calls on arrays that `make` makes on the device. Each reading holds the framework's own array."""
+
+    def __init__(self, adapter: FrameworkAdapter, case: Case, quantities: Sequence[Quantity], make: Call) -> None:
+        super().__init__(adapter, case, quantities)
+        self._make = make
+
+    def _fresh(self, key: str) -> Any:
+        return self._make(key)
+
+    def _kept(self, output: Any) -> Any:
+        return output * 1 if self._framework.mutable else output
+
+    def _read(self, quantity: Quantity, output: Any) -> Reading | Failure:
+        first = super()._read(quantity, output.reshape(-1)[:1])
+        if isinstance(first, Failure):
+            return first
+        return Reading(output.detach() if self._framework.records_graph else output, first.dtype)
 
 
 def _joined(functions: Sequence[Call], keys: Sequence[Sequence[str]]) -> Call:

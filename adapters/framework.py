@@ -54,6 +54,8 @@ class Framework(ABC):
     #: `copying(call)` makes the call on copies, if autodiff forbids writing into the arrays themselves.
     copying: Call | None = None
 
+    #: The module whose functions work on its arrays as NumPy's do. With one, a sweep is screened on the device.
+    xp: ClassVar[Any] = None
     cost = Cost.NOTHING
     #: Source for the decorator that `compile` applies. If there is one, a case's quantities share one program.
     compiler = ""
@@ -71,6 +73,15 @@ class Framework(ABC):
     def has_gpu(cls) -> bool:
         """Whether it can run on "cuda"."""
         return False
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether its arrays lie in other memory than the host's."""
+        return self.device != "cpu"
+
+    def computing(self) -> AbstractContextManager[Any]:
+        """The context in which `xp` has float64."""
+        return nullcontext()
 
     @abstractmethod
     def from_numpy(self, array: Array) -> Any:

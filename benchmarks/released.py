@@ -19,7 +19,8 @@ from typing import Any
 
 import fixed
 from fixed import Outcome
-from released_functions import SUBJECTS, Subject
+from released_functions import FUNCTIONS, Subject
+from released_kernels import KERNELS, LIMITS, Kernel
 
 from oracle.files import write_atomically
 from oracle.render.markdown import code, fenced, table
@@ -51,9 +52,9 @@ HOLLOW = (
     "timm.layers",
 )
 DTYPE = "float32"
-#: What the authors of Liger's kernels intend, and the seconds that a kernel's calls may take in the interpreter.
-KERNEL_LIMITS = {"ndim": 2, "overwrites": True, "nonempty": True, "single_backward": True}
-KERNEL_BUDGET = 3
+#: Kernels are checked in these dtypes, and their calls may take so many seconds in the interpreter.
+KERNEL_DTYPES, KERNEL_BUDGET = "float32,bfloat16", 8
+SUBJECTS = [*FUNCTIONS, *KERNELS]
 VERDICTS = ("passed", "failed", "not checked")
 
 
@@ -63,7 +64,7 @@ def install(folder: Path) -> None:
         subprocess.run([sys.executable, "-m", "pip", "install", "--target", folder, *packages], check=True)
 
 
-def imported(subject: Subject) -> Any:
+def imported(subject: Subject | Kernel) -> Any:
     """The `subject`'s function or class."""
     package = subject.reference.partition(".")[0]
     if sys.modules.get("torchvision") is None:
@@ -75,20 +76,22 @@ def imported(subject: Subject) -> Any:
     return pkgutil.resolve_name(subject.reference)
 
 
-def arguments(subject: Subject, function: Any) -> dict[str, Any]:
+def arguments(subject: Subject | Kernel, function: Any) -> dict[str, Any]:
     """The keywords of `oracle.compare` that check the `subject`'s `function`."""
-    if subject.op:
-        return {"op": subject.op, "impl": function, "dtype": DTYPE, "limits": KERNEL_LIMITS, "budget": KERNEL_BUDGET}
+    if isinstance(subject, Kernel):
+        own = {"op": subject.op, "impl": subject.wrapper or function, "example": subject.example and subject.example()}
+        limits = LIMITS | subject.keywords.get("limits", {})
+        return {**own, **subject.keywords, "dtype": KERNEL_DTYPES, "limits": limits, "budget": KERNEL_BUDGET}
     instance = function if subject.settings is None else function(**subject.settings)
     return {"op": instance, "example": subject.example(), "dtype": DTYPE}
 
 
-def saved(subject: Subject, folder: Path) -> Path:
+def saved(subject: Subject | Kernel, folder: Path) -> Path:
     """Where the `subject`'s outcome is kept under the `folder`."""
     return folder / "outcomes" / f"{subject.reference.replace(':', '.')}.json"
 
 
-def check(subject: Subject, folder: Path, seconds: int) -> None:
+def check(subject: Subject | Kernel, folder: Path, seconds: int) -> None:
     """Check the `subject` within these CPU `seconds`, print its outcome, and save it under the `folder`."""
     outcome = fixed.outcome_of(partial(arguments, subject, imported(subject)), seconds)
     outcome.save(saved(subject, folder))
@@ -100,10 +103,12 @@ def verdict(outcome: Outcome | None) -> str:
     return VERDICTS[outcome.exit_code] if outcome else "not run"
 
 
-def row(subject: Subject, outcome: Outcome | None) -> list[str]:
+def row(subject: Subject | Kernel, outcome: Outcome | None) -> list[str]:
     """The cells of the `subject` and its `outcome`."""
     package = subject.reference.replace(":", ".").partition(".")[0]
-    name = code(subject.reference.partition(":")[2]) + (f"<br>against {code(subject.op)}" if subject.op else "")
+    name = code(subject.reference.partition(":")[2])
+    if isinstance(subject, Kernel):
+        name += f"<br>against {code(subject.op) if isinstance(subject.op, str) else 'a plain function'}"
     cells = [f"{package} {importlib.metadata.version(package)}", name, verdict(outcome)]
     if not outcome or not outcome.faults:
         return [*cells, outcome.in_markdown() if outcome else "", ""]
@@ -125,8 +130,9 @@ def page(folder: Path, seconds: int) -> str:
             f"python benchmarks/released.py libraries --seconds {seconds} --output docs/field.md",
             "sh",
         ),
-        "Every check has `--order 1`. A function is held to [its own exact meaning](functions.md) unless its row names "
-        "an op. Triton kernels run in the interpreter, with smaller cases. A finding is *confirmed* if its snippet, in "
+        "Every check has `--order 1`. A function is held to [its own exact meaning](functions.md) unless its row says "
+        "what it is against. Triton kernels run in the interpreter, with smaller cases. "
+        "A finding is *confirmed* if its snippet, in "
         "a new process with the same imports, prints the faulty result again.",
         "## Faults that were fixed",
         "The release before a fix and the release after it get the same check. They are told apart if the first exits "
@@ -135,11 +141,12 @@ def page(folder: Path, seconds: int) -> str:
         "`python benchmarks/fixed.py libraries` checks the pairs alone.",
         fixed.fixes_table(folder),
         "## Pinned releases",
-        f"Of {len(SUBJECTS)} functions and kernels in {DTYPE}: "
+        f"Of {len(SUBJECTS)} functions and kernels: "
         + ", ".join(f"{counts[each]} {each}" for each in (*VERDICTS, "not run"))
         + f". Snippets confirm {sum(each.confirmed for each in faults)} of the {len(faults)} failing findings. "
         "A failure is a difference from exact arithmetic on some valid input, which a library's users may never "
-        f"meet. Kernels are checked with `limits={KERNEL_LIMITS}`.",
+        f"meet. Functions are checked in {DTYPE}. The {len(KERNELS)} Triton kernels are checked with "
+        f"`--dtype {KERNEL_DTYPES} --budget {KERNEL_BUDGET}`, and with the limits in `benchmarks/released_kernels.py`.",
         table(
             ["release", "function", "verdict", "first cause and its witness", "confirmed"],
             sorted(map(row, SUBJECTS, outcomes)),

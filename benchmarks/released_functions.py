@@ -1,4 +1,4 @@
-"""Functions of released libraries, each with an example of its arguments or the op that it computes."""
+"""Functions of released libraries, each with an example of its arguments."""
 
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -9,15 +9,11 @@ import torch
 
 
 class Subject(NamedTuple):
-    """A function by its "MODULE:NAME", and its example. A class is first called with the `settings`.
-
-    A kernel cannot be its own definition, so it names the catalogue's `op` in place of an example.
-    """
+    """A function by its "MODULE:NAME", and its example. A class is first called with the `settings`."""
 
     reference: str
-    example: Callable[[], Any] | None = None
+    example: Callable[[], Any]
     settings: dict[str, Any] | None = None
-    op: str | None = None
 
 
 def logits(*shape: int) -> torch.Tensor:
@@ -89,7 +85,7 @@ def arrays(*tensors: torch.Tensor) -> tuple[np.ndarray, ...]:
 
 
 LIGER = "liger_kernel.chunked_loss"
-SUBJECTS = [
+FUNCTIONS = [
     Subject("trl.trainer.utils:selective_log_softmax", lambda: (logits(2, 5, 11), labels(11, 2, 5))),
     Subject("trl.trainer.utils:entropy_from_logits", lambda: (logits(2, 5, 11),)),
     Subject("trl.trainer.utils:nanstd", lambda: (torch.randn(12),)),
@@ -169,8 +165,4 @@ SUBJECTS = [
     Subject("timm.loss.binary_cross_entropy:BinaryCrossEntropy", lambda: (logits(6, 11), binary(6, 11)), {}),
     Subject("monai.losses.dice:DiceLoss", segmentation, {"sigmoid": True}),
     Subject("torchvision.ops.diou_loss:distance_box_iou_loss", lambda: (boxes(6), boxes(6))),
-    *(
-        Subject(f"liger_kernel.transformers.functional:liger_{name}", op=name)
-        for name in ("cross_entropy", "swiglu", "softmax", "kl_div", "rms_norm")
-    ),
 ]

@@ -56,6 +56,7 @@ class Jax(Framework):
     imports = ("import jax", "import jax.numpy as jnp")
     vjp, jvp, vmap = staticmethod(vjp), staticmethod(jvp), staticmethod(jax.vmap)
     mutable = False
+    xp = jnp
     variants = Framework.variants | {Variant.TRAINING, Variant.VMAP, Variant.WIDER_MAIN, Variant.WIDER_OTHERS}
     cost = Cost.JIT
     compiler = "jax.jit"
@@ -71,6 +72,11 @@ class Jax(Framework):
     @classmethod
     def has_gpu(cls) -> bool:
         return jax.default_backend() == "gpu"
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        with jax.enable_x64(True), jax.default_device(self.placement):
+            yield
 
     def from_numpy(self, array: Array) -> jax.Array:
         return jax.device_put(array)  # type: ignore[no-any-return]

@@ -14,12 +14,15 @@ import torch
 @contextlib.contextmanager
 def triton_interpreter() -> Iterator[None]:
     """Run Triton kernels on the CPU, in their first configuration. To the code around them, tensors are on a GPU."""
+    import functools
     import sys
     from unittest.mock import patch
 
     import triton
     import triton.language as tl
     from triton.runtime import interpreter
+
+    interpreted = functools.cache(interpreter.InterpretedFunction)
 
     def is_cuda(x: torch.Tensor) -> bool:
         caller = sys._getframe(1).f_globals
@@ -34,8 +37,8 @@ def triton_interpreter() -> Iterator[None]:
     with (
         patch.multiple(
             triton.JITFunction,
-            run=lambda self, *args, **kwargs: interpreter.InterpretedFunction(self.fn).run(*args, **kwargs),
-            __call__=lambda self, *args, **kwargs: interpreter.InterpretedFunction(self.fn)(*args, **kwargs),
+            run=lambda self, *args, **kwargs: interpreted(self.fn).run(*args, **kwargs),
+            __call__=lambda self, *args, **kwargs: interpreted(self.fn)(*args, **kwargs),
         ),
         patch.object(type(triton.knobs.runtime), "interpret", True),
         patch.object(triton.runtime.Autotuner, "_bench", lambda *args, **kwargs: [0.0]),
@@ -55,8 +58,13 @@ def true_bfloat16() -> Iterator[None]:
     import triton.language as tl
     from triton.runtime import interpreter
 
+    known = {tl.bfloat16.name: np.dtype(ml_dtypes.bfloat16)}
+
     def dtype(kind: Any, usual: Any = interpreter._get_np_dtype) -> Any:
-        return np.dtype(ml_dtypes.bfloat16) if kind.scalar == tl.bfloat16 else usual(kind)
+        # The interpreter builds its whole table of types for each question.
+        if (name := kind.scalar.name) not in known:
+            known[name] = usual(kind)
+        return known[name]
 
     def cast(self: Any, x: Any, kind: Any) -> Any:
         return interpreter.TensorHandle(x.data.astype(dtype(kind)), kind.scalar)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from oracle.exact.marks import INFINITE, UNDEFINED
-from oracle.exact.number import Operand, Real, linear, real, select
+from oracle.exact.number import Operand, Real, decide, linear, real, select
 from oracle.exact.state import anywhere, current
 
 
@@ -100,6 +100,12 @@ def either(documented: Operand, other: Operand) -> Real:
     run.near[:] = np.maximum(run.near, 1)
     # Leaning up is what takes a `>` into the branch that holds this, and there it must reach the documented one.
     return real(other if run.forced_branches[:1] == (-1,) else documented)
+
+
+def with_epsilon(x: Real, epsilon: float) -> Real:
+    """A positive `x` to which a library adds the `epsilon` by design. Doing so is a `convention`."""
+    is_lost = (x.value.astype(float) * current.get().dtype.eps > 16 * epsilon).reshape(-1, x.value.shape[-1]).all(0)
+    return x if decide(is_lost) else either(x, x + epsilon)
 
 
 def anything() -> Real:

@@ -215,19 +215,19 @@ class Real:
         return np.where(np.isinf(total), 4 * rounding, total)
 
     def __lt__(self, other: Operand) -> bool:
-        return _decide(self.sign(other) < 0)
+        return decide(self.sign(other) < 0)
 
     def __le__(self, other: Operand) -> bool:
-        return _decide(self.sign(other) <= 0)
+        return decide(self.sign(other) <= 0)
 
     def __gt__(self, other: Operand) -> bool:
-        return _decide(self.sign(other) > 0)
+        return decide(self.sign(other) > 0)
 
     def __ge__(self, other: Operand) -> bool:
-        return _decide(self.sign(other) >= 0)
+        return decide(self.sign(other) >= 0)
 
     def __eq__(self, other: Any) -> bool:
-        return isinstance(other, Real | int | float) and _decide(self.sign(other) == 0)
+        return isinstance(other, Real | int | float) and decide(self.sign(other) == 0)
 
     def __bool__(self) -> bool:
         return self != 0
@@ -354,7 +354,8 @@ def _scatter(part: Real, key: Any, shape: tuple[int, ...]) -> Real:
     return linear(step, [(part, lambda g, _: g[key])])
 
 
-def _decide(mask: Array) -> bool:
+def decide(mask: Array) -> bool:
+    """The answer that all points give. If they differ, each part of them is run again on its own."""
     if mask.ndim > 1:
         raise TypeError("an `if` needs one number, not a row; loop over the row, or use maximum()")
     if mask.any() and not mask.all():

@@ -8,6 +8,7 @@ import numpy as np
 
 from oracle.exact.arithmetic import Arithmetic, balls, lift
 from oracle.exact.evaluate import LADDER, ExactPoints, by_integers, points_first, points_last, settle
+from oracle.exact.state import called_in
 from oracle.expect.sensitivity import GROUPS, SMALL_CORE, steps
 from oracle.expect.truth import ANY_FINITE, ANYTHING, Truth
 from oracle.spec.domains import Interval
@@ -97,9 +98,8 @@ def _group(units: Units, quantities: Sequence[Quantity], dtype: DType, sensitive
     for forced_branches in ((-1,), (1,), (-1, 1), (1, -1)):
         if not (near := flips >= len(forced_branches)).any():
             break
-        forced = settle(centre.take(np.flatnonzero(near)), quantities, dtype, forced_branches)
-        for quantity in quantities:
-            other = forced.floats(quantity)
+        forced = _other_branch(centre.take(np.flatnonzero(near)), quantities, dtype, forced_branches)
+        for quantity, other in forced.items():
             other = np.where(np.isnan(other), truth[quantity].value[near], other)
             # The other branch rounds too, and may be far larger than the exact one and its allowance.
             rounding = np.where(other == truth[quantity].value[near], 0, 8 * dtype.eps * np.abs(other))
@@ -107,6 +107,26 @@ def _group(units: Units, quantities: Sequence[Quantity], dtype: DType, sensitive
     _open_second_derivatives(truth)
     truth.matrix[..., found.open[:count]] = np.reshape([np.nan, 0, 0, ANYTHING], (4, 1, 1))
     return truth
+
+
+def _other_branch(
+    points: ExactPoints, quantities: Sequence[Quantity], dtype: DType, forced_branches: tuple[int, ...]
+) -> dict[Quantity, Array]:
+    """The results if the comparisons that a rounding could flip go the way of the `forced_branches`.
+
+    A comparison that keeps a result finite is owed the working precision: a clamp at 1 - 1e-6 must not round to 1.
+    """
+    forced = settle(points, quantities, dtype, forced_branches)
+    found = {quantity: forced.floats(quantity) for quantity in quantities}
+    is_infinite = np.any([per_unit(np.isinf(each), np.logical_or, False) for each in found.values()], axis=0)
+    if dtype.eps > DType.FLOAT32.eps and is_infinite.any():
+        with called_in(dtype):
+            wider = settle(points.take(np.flatnonzero(is_infinite)), quantities, DType.FLOAT32, forced_branches)
+        for quantity, results in found.items():
+            results[is_infinite] = np.where(
+                np.isinf(results[is_infinite]), wider.floats(quantity), results[is_infinite]
+            )
+    return found
 
 
 def _nudged(numbers: Array, step: Array, arithmetic: Arithmetic) -> Array:

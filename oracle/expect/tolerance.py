@@ -128,6 +128,15 @@ def input_drift(offset: Array, position: Array, exact: Array, sensitivity: Array
     return np.asarray(working_eps(dtype) * offset * np.maximum(np.maximum(size, scale), slope))
 
 
+def term_drift(size: Array, scale: Array, dtype: DType) -> Array:
+    """One rounding, in the working precision, of the terms of a value whose inputs are two numbers of this `size`.
+
+    Terms that have the op's `scale` at inputs of 1 grow with both, and cancel where the two agree, as they do in
+    x - y log x + y log y - y. One large input alone gives no allowance.
+    """
+    return np.asarray(working_eps(dtype) * size * scale)
+
+
 def is_accurate(observed: Any, exact: Any, tolerance: Any, dtype: DType, xp: Any = np) -> Any:
     """Where the `observed` result is within the `tolerance` of the `exact` one, or is the infinity that it
     rounds to.

@@ -1,14 +1,17 @@
 """Similarities and losses between embedding vectors."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from oracle.exact import Real, anything, either, exp, frozen, fsum, log, maximum, minimum, norm, stored
+from oracle.exact.functions import with_epsilon
 from oracle.lazy import jnp
 from oracle.ops import stable
 from oracle.ops.stable import Floats, hinge
+from oracle.spec.case import GAP, Regime
 from oracle.spec.domains import NON_NEGATIVE, POSITIVE, REAL, SIGN, Integers, Interval
 from oracle.spec.dtypes import Array
 from oracle.spec.op import REDUCTION, Op, Option, Options, Overload, Role, Tensor, along_dim
@@ -55,10 +58,14 @@ COSINE_SIMILARITY = Op(
 
 
 def cosine_embedding(input1: Real, input2: Real, target: Real, margin: Real) -> Real:
-    """1 - cos(x1, x2) if y = 1; max(cos(x1, x2) - margin, 0) if y = -1"""
-    if fsum(input1**2) == 0 or fsum(input2**2) == 0:
+    """1 - cos(x1, x2) if y = 1; max(cos(x1, x2) - margin, 0) if y = -1
+
+    torch adds 1e-12 to each squared norm. That is a convention.
+    """
+    first, second = fsum(input1**2), fsum(input2**2)
+    if first == 0 or second == 0:
         return anything()
-    cosine = fsum(input1 * input2) / (norm(input1) * norm(input2))
+    cosine = fsum(input1 * input2) / (with_epsilon(first, 1e-12) * with_epsilon(second, 1e-12)) ** 0.5
     return 1 - cosine if target == 1 else maximum(cosine - margin, 0)
 
 
@@ -107,6 +114,13 @@ def stable_triplet(
     return hinge(close - (jnp.minimum(apart, swapped) if swap else apart) + margin)
 
 
+def hard_triplets(sampler: Any, regime: Regime, count: int, drawn: Mapping[str, Array]) -> dict[str, Array]:
+    """Negatives that are mined to lie as near as the positives, since any other has no loss and no gradient."""
+    anchor = drawn["anchor"]
+    positive, negative = anchor + GAP[regime] * sampler.rng.standard_normal((2, *anchor.shape))
+    return {"positive": positive, "negative": negative}
+
+
 TRIPLETS = (
     Tensor("anchor", core="D", relative_to="positive"),
     Tensor("positive", core="D"),
@@ -119,6 +133,7 @@ _TRIPLET = Overload(
     (*TRIPLETS, *NORM, SWAP, REDUCTION),
     triplet,
     stable_triplet,
+    workload=hard_triplets,
 )
 TRIPLET = Op("triplet_margin_loss", (_TRIPLET,))
 #: With torch's default distance. A function is not data, so another distance is an op of your own.

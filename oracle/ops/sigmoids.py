@@ -153,7 +153,7 @@ LOGIT = Op(
     "logit",
     (
         Overload(
-            (Tensor("input", PROBABILITY), Option("eps", None, (0.25, 2.0**-7), Interval(0, 0.5))),
+            (Tensor("input", PROBABILITY), Option("eps", None, (0.25, 2.0**-7, 2.0**-20), Interval(0, 0.5))),
             logit,
             stable_logit,
             landmarks=lambda eps: (0.5, 0, 1) if eps is None else (eps, 1 - eps),

@@ -42,21 +42,6 @@ class Note:
 NOTES = (
     Note(
         "torch",
-        ("cosine_embedding_loss",),
-        (Cause.SATURATION, Cause.SLIGHT),
-        "ATen adds 1e-12 to each squared norm.",
-        small=("input1", "input2"),
-        norm=1e-3,
-    ),
-    Note(
-        "torch",
-        ("cosine_embedding_loss",),
-        (Cause.SLIGHT,),
-        "ATen adds 1e-12 to each squared norm.",
-        only="float64",
-    ),
-    Note(
-        "torch",
         ("ctc_loss",),
         (Cause.MISMATCH,),
         "The gradient assumes that a `log_softmax` made the input, and is right once it has passed through one.",

@@ -114,7 +114,7 @@ _REMEDIES = {
     Cause.BAD_SLOPE: "return a slope between those on the two sides",
     Cause.BOUNDARY: "compare as the formula does: `show` prints it",
     Cause.OFFSET: "subtract the maximum, the mean or the target before squaring or adding",
-    Cause.CANCELLATION: "use log1p, expm1 or logsigmoid in place of a difference from 1",
+    Cause.CANCELLATION: "subtract in a wider dtype, or use a form that does not subtract, as log1p and expm1 do",
     Cause.OVERFLOW: "subtract the maximum before exp, upcast before a power, and guard the input of an unused branch",
     Cause.SINGULAR: "guard the input of the log, root or division with where(), and not only its result",
     Cause.MASKED: "select with where() in place of multiplying by 0, and let a running maximum of -inf count as 0",

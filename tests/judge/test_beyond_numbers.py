@@ -25,7 +25,7 @@ def writes_into_its_input(input):
 
 
 def wobbles(input):
-    return F.relu(input) * (1 - torch.randint(2, input.shape, generator=NOISE) * 2.0**-10)
+    return F.relu(input) * (1 - torch.rand((), generator=NOISE, dtype=input.dtype) * 2.0**-6)
 
 
 def ignores_inplace(input, inplace=False):

@@ -96,6 +96,12 @@ class Caller:
             case, arrays={key: typed(key, x) for key, x in case.arrays.items()}, watched=False, as_written=True
         )
 
+    def hollow(self, unit: Units, batch: Shape) -> Case:
+        """A call in the `batch` shape whose arrays take no memory, as each repeats the one `unit`'s number."""
+        one = self._at_once(unit, {})
+        arrays = {key: np.broadcast_to(x.flat[0], batch if x.ndim else ()) for key, x in one.arrays.items()}
+        return replace(one, arrays=arrays)
+
     def one_by_one(self, units: Units) -> Case:
         batch = (*(1,) * (len(self.batch(1)) - 1), len(units))
         return Case.of(replace(units, options=self.options), self.scope.dtype, batch, modes=FIRST_ORDER, piece=1)

@@ -56,16 +56,17 @@ def distribution_of(points: Patterns, observed: Array, marks: Marks, ordinals: O
     fraction_bits = ordinals.fraction_bits
     first, ulps, count = points[0], marks.ulps, len(marks.ulps)
     in_line = len(points) == 1 and int(first[-1]) - int(first[0]) == count - 1
-    if marks.ranks is None and in_line and first[0] >> fraction_bits == first[-1] >> fraction_bits:
+    is_number = int(first[0]) in ordinals.numbers
+    if marks.ranks is None and in_line and is_number and first[0] >> fraction_bits == first[-1] >> fraction_bits:
         # Nearly every float32 block: one stretch, which takes no pass to find. argmax would copy a read-only array.
-        starts, ranks, spots = np.zeros(1, int), np.array([ACCURATE]), np.array([np.argmax(ulps == ulps.max())])
-    else:
-        every = np.zeros(count, np.int8) if marks.ranks is None else marks.ranks
-        changes = (np.diff(first) != 1) | (np.diff(first >> fraction_bits) != 0) | (np.diff(every) != 0)
-        starts = np.r_[0, np.flatnonzero(changes) + 1]
-        ranks = every[starts]
-        highest = np.flatnonzero(ulps == np.repeat(np.maximum.reduceat(ulps, starts), np.diff(np.r_[starts, count])))
-        spots = highest[np.searchsorted(highest, starts)]
+        spot, span = np.argmax(ulps == ulps.max()), range(first[0], int(first[-1]) + 1)
+        return accurate_stretch(span, _above(ulps, float(ulps[spot])), span[spot], observed[spot], ulps[spot], ordinals)
+    every = np.zeros(count, np.int8) if marks.ranks is None else marks.ranks
+    changes = (np.diff(first) != 1) | (np.diff(first >> fraction_bits) != 0) | (np.diff(every) != 0)
+    starts = np.r_[0, np.flatnonzero(changes) + 1]
+    ranks = every[starts]
+    highest = np.flatnonzero(ulps == np.repeat(np.maximum.reduceat(ulps, starts), np.diff(np.r_[starts, count])))
+    spots = highest[np.searchsorted(highest, starts)]
     stops = np.append(starts[1:], count)
     worst = (
         first[spots] >> fraction_bits,
@@ -77,11 +78,24 @@ def distribution_of(points: Patterns, observed: Array, marks: Marks, ordinals: O
         ulps[spots],
     )
     runs = _records(RUN, ranks, stops - starts, first[starts], first[stops - 1])
-    distribution = Distribution(_histogram(ulps, float(ulps[spots].max())), _records(POINT, *worst), runs)
-    if int(first[0]) not in ordinals.numbers:
+    histogram = -np.diff([np.count_nonzero(ulps >= 0), *_above(ulps, float(ulps[spots].max()))])
+    distribution = Distribution(histogram, _records(POINT, *worst), runs)
+    if not is_number:
         runs["low"] = runs["high"] = NOWHERE
         distribution = Distribution(distribution.histogram, distribution.worst[:0], runs)
     return distribution if len(starts) == 1 else merged([distribution])
+
+
+def accurate_stretch(
+    span: range, above: Array, worst: int, observed: float, ulps: float, ordinals: Ordinals
+) -> Distribution:
+    """Of a `span` of accurate points in one binade, of which so many are `above` each edge of the histogram.
+
+    The ordinal `worst` has the largest error, `ulps`, and the result `observed`.
+    """
+    point = (span[0] >> ordinals.fraction_bits, ACCURATE, len(span), worst, worst, observed, ulps)
+    run = (ACCURATE, len(span), span[0], span[-1])
+    return Distribution(-np.diff([len(span), *above]), np.array([point], POINT), np.array([run], RUN))
 
 
 def merged(distributions: Sequence[Distribution]) -> Distribution:
@@ -100,10 +114,11 @@ def _records(dtype: np.dtype[np.void], *columns: Array) -> Array:
     return records
 
 
-def _histogram(ulps: Array, largest: float) -> Array:
-    """A comparison for each bin in use is far quicker than a search for each point."""
-    above = [np.count_nonzero(ulps > edge) if largest > edge else 0 for edge in EDGES.tolist()]
-    return -np.diff([np.count_nonzero(ulps >= 0), *above])
+def _above(ulps: Array, largest: float) -> Array:
+    """How many errors are above each edge. A comparison for each bin in use is far quicker than a search for each
+    point.
+    """
+    return np.array([np.count_nonzero(ulps > edge) if largest > edge else 0 for edge in EDGES.tolist()])
 
 
 def _worst_of_each_kind(points: Array) -> Array:

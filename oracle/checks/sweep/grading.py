@@ -139,14 +139,16 @@ class BlockGrader:
         ]
         return [self.dtype.round(spot) for spot in (*(origin + mark for mark in marks), *ends, *equals)]
 
+    def spots_between(self, units: Units) -> list[Array]:
+        """In a sweep of one tensor, the possible kinks and jumps from the first of the `units` to the last."""
+        inputs = units.arrays[self.swept[0]]
+        self._fixed_spots[:] = self._fixed_spots or self._spots(units)
+        return [spot for spot in self._fixed_spots if inputs[0] <= spot[0] <= inputs[-1]]
+
     def _ties(self, units: Units) -> Array:
         """The reference takes one side there, so it could pass a convention off as accurate."""
         inputs = units.arrays[self.swept[0]]
-        if len(self.swept) > 1:
-            spots = self._spots(units)
-        else:
-            self._fixed_spots[:] = self._fixed_spots or self._spots(units)
-            spots = [spot for spot in self._fixed_spots if inputs[0] <= spot[0] <= inputs[-1]]
+        spots = self._spots(units) if len(self.swept) > 1 else self.spots_between(units)
         return np.flatnonzero(np.any([inputs == spot for spot in spots], axis=0))
 
     def _delicate(self, units: Units) -> Array:

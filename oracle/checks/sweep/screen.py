@@ -25,7 +25,7 @@ Reference: TypeAlias = dict[Quantity, tuple[Array, Array]]
 #: In place of an error in ULPs: the point is not plainly accurate.
 SUSPECT = -1.0
 #: Of evenly spaced float32 inputs, every this many get the reference itself, and those between get a parabola.
-_STRIDE = 64
+STRIDE = 64
 #: The parabolas stand in only where third differences, which bound their error, are below this many ULPs.
 _SMOOTH = 2.0**-14
 
@@ -65,24 +65,26 @@ class BlockScreen:
         """
         if len(units) != BLOCK:
             return None
-        name, count = self.swept[0], len(units) // _STRIDE
-        first, second = units.arrays[name][:2]
-        knots = units.take(slice(count + 3)).updated({name: first + (second - first) * _STRIDE * np.arange(count + 3)})
-        gain, found = _gain(units), {}
-        for quantity, (exact, sensitivity) in self.reference(knots, count + 3).items():
-            results = observed[quantity]
-            if np.isinf(results[0]) and self._overflow_throughout(exact, results):
-                found[quantity] = np.zeros(len(results), np.float32)
-                continue
-            found[quantity] = _run(
-                _clear_between, self.dtype, gain, exact, sensitivity, results.reshape(count, _STRIDE)
-            ).ravel()
+        found = {}
+        for quantity, (exact, sensitivity) in self._knots(units, BLOCK, STRIDE).items():
+            results = observed[quantity].reshape(-1, STRIDE)
+            found[quantity] = _run(_clear_between, self.dtype, _gain(units), exact, sensitivity, results).ravel()
             if found[quantity].min() == SUSPECT:
                 return None
         return found
 
-    def _overflow_throughout(self, exact: Array, results: Array) -> bool:
-        return bool((exact * np.sign(results[0]) > self.dtype.max).all() and (results == results[0]).all())
+    def parabolas(self, units: Units, count: int, stride: int) -> dict[Quantity, Sequence[Array]]:
+        """What `errors_between` takes for `count` consecutive inputs, from the first two `units` on."""
+        knots = self._knots(units, count, stride)
+        return {quantity: _run(_parabolas, self.dtype, _gain(units), *each) for quantity, each in knots.items()}
+
+    def _knots(self, units: Units, count: int, stride: int) -> Reference:
+        """The reference at one in every `stride` of `count` consecutive inputs, and at three more."""
+        name, length = self.swept[0], count // stride + 3
+        first, second = units.arrays[name][:2]
+        arrays = {key: np.broadcast_to(array[0], length) for key, array in units.arrays.items()}
+        arrays[name] = first + (second - first) * stride * np.arange(length)
+        return self.reference(units.updated(arrays), length)
 
 
 def _length(count: int) -> int:
@@ -120,39 +122,55 @@ def _reference(
 
 def _clear(dtype: DType, gain: Any, exact: Any, sensitivity: Any, observed: Any) -> Any:
     # What is accurate does not depend on the op's scale, or on any convention.
-    tolerance, observed = accurate_tolerance(exact, sensitivity, gain, 1, dtype, jnp), _widened(observed)
+    tolerance, observed = accurate_tolerance(exact, sensitivity, gain, 1, dtype, jnp), _widened(observed, jnp)
     accurate = is_accurate(observed, exact, tolerance, dtype, jnp)
-    ulps = jnp.abs(observed - exact) / _ulp(exact, dtype)
+    ulps = jnp.abs(observed - exact) / _ulp(exact, dtype, jnp)
     return jnp.where(accurate, jnp.where(jnp.isfinite(ulps), ulps, 0), SUSPECT).astype(jnp.float32)
 
 
-def _clear_between(dtype: DType, gain: Any, knots: Any, sensitivity: Any, observed: Any) -> Any:
-    """Each row of `observed` runs from one knot to the next, and is held to the tighter of their bounds."""
-    count, slope = len(observed), jnp.diff(knots)
-    bend = jnp.diff(slope)
-    smooth = jnp.abs(jnp.diff(bend)) <= _SMOOTH * _ulp(knots[:count], dtype)
+def _parabolas(dtype: DType, gain: Any, knots: Any, sensitivity: Any) -> tuple[Any, ...]:
+    """From each knot to the next: the parabola's three numbers, the tighter of the two knots' bounds, and the
+    infinity that both overflow to, or else NaN.
+    """
+    count, slope = len(knots) - 3, jnp.diff(knots)
+    bend, start, end = jnp.diff(slope), knots[:count], knots[1 : count + 1]
+    smooth = jnp.abs(jnp.diff(bend)) <= _SMOOTH * _ulp(start, dtype, jnp)
     tolerance = accurate_tolerance(knots, sensitivity, gain, 1, dtype, jnp)
-    one_sign = (knots[:count] < 0) == (knots[1 : count + 1] < 0)
+    one_sign = (start < 0) == (end < 0)
     bound = jnp.where(smooth & one_sign, jnp.minimum(tolerance[:count], tolerance[1 : count + 1]), -1)
-    # Or else XLA would work these out again for every point.
-    start, slope, bend, bound = (x[:count, None] for x in jax.lax.optimization_barrier((knots, slope, bend, bound)))
-    part = np.arange(_STRIDE) / _STRIDE
-    exact = start + part * slope + part * (part - 1) / 2 * bend
-    error = jnp.abs(_widened(observed) - exact)
-    return jnp.where(error <= bound, error / _ulp(exact, dtype), SUSPECT).astype(jnp.float32)
+    overflows = one_sign & (jnp.minimum(jnp.abs(start), jnp.abs(end)) > dtype.max)
+    return start, slope[:count], bend[:count], bound, jnp.where(overflows, start * jnp.inf, jnp.nan)
 
 
-def _widened(values: Any) -> Any:
+def errors_between(dtype: DType, parabolas: Sequence[Any], steps: Any, observed: Any, xp: Any) -> Any:
+    """The errors in ULPs of the `observed` results, or `SUSPECT`, as arrays of the library `xp`.
+
+    Each row of them runs along one of the `parabolas`, in `steps` from 0 to 1.
+    """
+    start, slope, bend, bound, infinity = (each[:, None] for each in parabolas)
+    exact, observed = start + steps * slope + steps * (steps - 1) / 2 * bend, _widened(observed, xp)
+    error = xp.abs(observed - exact)
+    ulps = xp.where(observed == infinity, 0, xp.where(error <= bound, error / _ulp(exact, dtype, xp), SUSPECT))
+    return xp.asarray(ulps, dtype=xp.float32)
+
+
+def _clear_between(dtype: DType, gain: Any, knots: Any, sensitivity: Any, observed: Any) -> Any:
+    # Or else XLA would work the parabolas out again for every point.
+    parabolas = jax.lax.optimization_barrier(_parabolas(dtype, gain, knots, sensitivity))
+    return errors_between(dtype, parabolas, np.arange(STRIDE) / STRIDE, observed, jnp)
+
+
+def _widened(values: Any, xp: Any) -> Any:
     """To float64. XLA's own cast would flush float32's subnormals."""
-    if values.dtype == jnp.float64:
+    if values.dtype == xp.float64:
         return values
-    bits = values.view(jnp.int32)
+    bits = values.view(xp.int32)
     size = bits & 0x7FFF_FFFF
-    subnormal = jnp.where(bits < 0, -size, size).astype(jnp.float64) * 2.0**-149
-    return jnp.where(size < 1 << 23, subnormal, values.astype(jnp.float64))
+    subnormal = xp.asarray(xp.where(bits < 0, -size, size), dtype=xp.float64) * 2.0**-149
+    return xp.where(size < 1 << 23, subnormal, xp.asarray(values, dtype=xp.float64))
 
 
-def _ulp(values: Any, dtype: DType) -> Any:
-    """`DType.ulp`, in JAX."""
-    binade = (values.view(jnp.int64) & 0x7FF0_0000_0000_0000).view(jnp.float64)
-    return jnp.where(binade < dtype.tiny, dtype.tiny, binade * dtype.eps)
+def _ulp(values: Any, dtype: DType, xp: Any) -> Any:
+    """`DType.ulp`, in JAX or torch."""
+    binade = (values.view(xp.int64) & 0x7FF0_0000_0000_0000).view(xp.float64)
+    return xp.where(binade < dtype.tiny, dtype.tiny, binade * dtype.eps)

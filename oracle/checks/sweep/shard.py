@@ -1,5 +1,6 @@
 """Sweep one shard: call, grade and tally each of its blocks."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from oracle.checks.sweep.calls import Results
 from oracle.checks.sweep.context import SweepContext
+from oracle.checks.sweep.device import DeviceScreen, stays_on_device
 from oracle.checks.sweep.distribution import Distribution, distribution_of, merged
 from oracle.checks.sweep.grading import MISSED, Marks, Sheet
 from oracle.checks.sweep.plan import Block, Patterns, halves, points_of, size
@@ -64,11 +66,17 @@ class _ShardSweeper:
         self._retries = _RETRIES[context.caller.adapter.cost]
 
     def shard_results(self, blocks: Sequence[Block]) -> Iterator[ShardResult]:
-        for block in map(self._context.within_limits, blocks):
-            for shard_result in self._block(block) if size(block) else ():
-                yield shard_result
-                if shard_result.crashed:
-                    return
+        context = self._context
+        device = DeviceScreen(context) if stays_on_device(context) else None
+        inside = filter(size, map(context.within_limits, blocks))
+        for _, group in itertools.groupby(inside, lambda block: context.ordinals.binade(block[0].start)):
+            binade = list(group)
+            cleared = device.cleared(binade) if device else {}
+            for block in binade:
+                for shard_result in [ShardResult(cleared[block])] if block in cleared else self._block(block):
+                    yield shard_result
+                    if shard_result.crashed:
+                        return
 
     def _block(self, block: Block) -> Iterator[ShardResult]:
         """A call that fails is halved, to reach the inputs around the culprit."""
