@@ -3,10 +3,9 @@
 A result whose elements each belong to one unit is kept as (units, *core). Any other is kept as (1, *shape).
 """
 
-import itertools
 import math
 from dataclasses import dataclass, fields, replace
-from functools import cached_property, lru_cache, reduce
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -229,8 +228,8 @@ class Expectations:
         if self._offsets.any():
             offset, position = column(self._offsets, exact), column(units.position, exact)
             drift = tolerance.input_drift(offset, position, exact, sensitivity, scale, dtype)
-        if quantity == VALUE:
-            drift = drift + tolerance.term_drift(column(_shared_sizes(units), exact), scale, dtype)
+        elif quantity == VALUE:
+            drift = tolerance.term_drift(column(_shared_sizes(units), exact), scale, dtype)
         imprecise = tolerance.imprecise_tolerance(
             exact, sensitivity, gain, terms, dtype, order=quantity.mode.order, scale=scale, drift=drift
         )
@@ -299,8 +298,8 @@ def _common_offsets(units: Units) -> Array:
 
 
 def _shared_sizes(units: Units) -> Array:
-    """For each unit, the size that two of its single numbers both reach, or 0 if it has only one."""
-    tensors = (units.overload.tensors[name] for name in units.reals)
-    sizes = [np.abs(units.arrays[each.name]) for each in tensors if each.continuous and not (each.core or each.factor)]
-    lesser = (np.minimum(a, b) for a, b in itertools.combinations(sizes, 2))
-    return np.asarray(np.nan_to_num(reduce(np.maximum, lesser, np.zeros(1)), posinf=0))
+    """For each unit of a pointwise op, the size that its input and its target both reach. For any other op, 0."""
+    main, labels = units.overload.main, units.overload.labels
+    if labels is None or labels.name not in units.reals or main.core or labels.core:
+        return np.zeros(1)
+    return np.asarray(np.nan_to_num(np.minimum(*(np.abs(units.arrays[x.name]) for x in (main, labels))), posinf=0))

@@ -129,10 +129,10 @@ def input_drift(offset: Array, position: Array, exact: Array, sensitivity: Array
 
 
 def term_drift(size: Array, scale: Array, dtype: DType) -> Array:
-    """One rounding, in the working precision, of the terms of a value whose inputs are two numbers of this `size`.
+    """One rounding, in the working precision, of the terms of a value whose input and target both reach this `size`.
 
     Terms that have the op's `scale` at inputs of 1 grow with both, and cancel where the two agree, as they do in
-    x - y log x + y log y - y. One large input alone gives no allowance.
+    x - y log x + y log y - y. A large input alone gives no allowance.
     """
     return np.asarray(working_eps(dtype) * size * scale)
 
@@ -173,15 +173,23 @@ class Norms:
     exact_squares: float = 0.0
     error_squares: float = 0.0
     rounding_squares: float = 0.0
-    #: The product of the exact result with the distance from the correctly rounded one.
-    projection: float = 0.0
+    #: The products of the exact result with those two errors.
+    error_projection: float = 0.0
+    rounding_projection: float = 0.0
     exact_fourth_powers: float = 0.0
 
     @classmethod
     def of(cls, observed: Array, exact: Array, rounded: Array, size: Array) -> "Norms":
         """Of flat arrays: the result, the exact one, the correctly `rounded` one, and the `size` of each element."""
         error, rounding, squares = observed - exact, rounded - exact, size * size
-        pairs = ((size, size), (error, error), (rounding, rounding), (error - rounding, exact), (squares, squares))
+        pairs = (
+            (size, size),
+            (error, error),
+            (rounding, rounding),
+            (error, exact),
+            (rounding, exact),
+            (squares, squares),
+        )
         # BLAS would wake its threads for each product, which takes longer than the product does.
         return cls(*(float(np.einsum("i,i", a, b)) for a, b in pairs))
 
@@ -198,9 +206,14 @@ class Norms:
 
     @property
     def bias(self) -> float:
-        """The share by which the result is too large as a whole. It is 0 if too few results carry the norm to tell."""
+        """The share by which the result is too large as a whole. It is 0 if too few results carry the norm to tell.
+
+        Many equal results, as under a clamp, all round one way. Neither that lean nor the lack of it is a bias.
+        """
+        low, high = sorted((0, self.rounding_projection))
+        beyond = self.error_projection - min(max(self.error_projection, low), high)
         is_varied = 0 < self.exact_fourth_powers * VARIED_RESULTS <= self.exact_squares * self.exact_squares < math.inf
-        return self.projection / self.exact_squares if is_varied else 0.0
+        return beyond / self.exact_squares if is_varied else 0.0
 
     def allowed_error(self, dtype: DType) -> float:
         """The largest normwise error that is not `lossy` in the `dtype`."""

@@ -137,7 +137,17 @@ class Shrinker:
             return True
         return case.count == 1 and not np.isclose(again.numbers.excess.max(), witness.numbers.excess.max(), 0.25)
 
+    def _keep_gradients_together(self) -> None:
+        """A call of many copies takes all its gradients from one backward pass, and the fault may need only that."""
+        case = self._origin.case
+        is_shared_pass = case.copies > 1 and sum(each.mode is Mode.GRAD for each in case.quantities) > 1
+        if is_shared_pass and self._quantity.mode is Mode.GRAD and not self._failing(case):
+            small = self._scope.fit(replace(case, copies=1, variant=Variant.ALL_GRADIENTS))
+            together = small and self._grader.adapter.supports(small) and self._failing(small)
+            self._origin = self.best = together or self._origin
+
     def _search(self) -> Graded | None:
+        self._keep_gradients_together()
         origin, case = self._origin, self._origin.case
         if case.overload.whole and origin.numbers is None and case.piece:
             # Each unit is a call of its own, and one of them raised.

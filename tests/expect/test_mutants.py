@@ -1,10 +1,10 @@
 """Every check can fail. A sound result of each op is spoilt mechanically, which bounds each tolerance from above.
-above.
 
 The sound one returns the exact result, rounded once to the dtype. It runs on a seeded fresh batch, far smaller than a
 workload, and a mutant is caught if a point is `wrong` or the whole result is `lossy`.
 """
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -13,15 +13,22 @@ import pytest
 from oracle.cases.plan import FIRST_ORDER, Plan
 from oracle.cases.regimes import training_units
 from oracle.cases.scope import Scope
-from oracle.expect.expectations import Expectations
-from oracle.expect.solution import EXACT_SIZE
+from oracle.exact.number import Real
+from oracle.exact.state import current
+from oracle.expect.doubles import truth_in_float64
+from oracle.expect.expectations import Expectations, divisors_of
+from oracle.expect.solution import EXACT_SIZE, essentials
 from oracle.expect.verdict import WRONG
 from oracle.judge.graded import Numbers
 from oracle.ops import OPS
 from oracle.spec.case import Regime
 from oracle.spec.dtypes import STANDARD, DType
+from oracle.spec.quantity import VALUE
+from oracle.spec.units import column
 
-UNITS = 100
+UNITS, STEPS = 100, 16
+#: These ops and their backward ops only select, or round nothing but a hundredth of their input.
+WITHOUT_ROUNDING = ("hardshrink", "hardtanh", "leaky_relu", "relu", "relu6", "softshrink", "threshold")
 #: The significant bits of the next narrower type: float32, float16, bfloat16 and float8.
 NARROWER = {DType.FLOAT64: 24, DType.FLOAT32: 11, DType.FLOAT16: 8, DType.BFLOAT16: 4}
 
@@ -96,6 +103,41 @@ def test_each_mutant_fails_and_the_sound_result_does_not(op):
                     missed += [] if fails(mutant, expected, dtype) else [f"{dtype} {quantity.name}: {name}"]
     assert tried >= len(STANDARD) * (len(MUTANTS) - 1)
     assert not missed
+
+
+def with_a_narrow_step(case, place, monkeypatch):
+    """The value of the op's formula in float64, with the result of its step number `place` in the next
+    narrower type.
+    """
+    make, steps = Real.__init__, Counter()
+
+    def rounded(self, value, *args, **kwargs):
+        make(self, value, *args, **kwargs)
+        if self.rounds and self.sources:
+            steps[current.get()] += 1
+            self.value = narrowed(value, case.dtype) if steps[current.get()] == place else value
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Real, "__init__", rounded)
+        units = essentials(case.units, [VALUE])
+        return truth_in_float64(units, [VALUE], case.dtype, sensitive=False)[VALUE].value
+
+
+@pytest.mark.parametrize("op", OPS.values(), ids=list(OPS))
+def test_an_intermediate_in_the_next_narrower_type_fails(op, monkeypatch):
+    """Many steps hardly reach the result, so it is the one of the formula's first steps that moves it most."""
+    tried = 0
+    for dtype in STANDARD:
+        case = batch(op.overloads[0], dtype)
+        expected, divisors = Expectations(case)[VALUE], divisors_of(case)
+        results = (with_a_narrow_step(case, place, monkeypatch) for place in range(STEPS + 1))
+        sound, *mutants = (each / column(divisors, each) for each in results)
+        assert not fails(sound, expected, dtype)
+        worst = max(mutants, key=lambda each: np.nan_to_num(np.linalg.norm(each - sound), posinf=0))
+        if is_spoilt(sound, worst, dtype):
+            tried += 1
+            assert fails(worst, expected, dtype), dtype
+    assert tried or op.name.removesuffix("_backward") in WITHOUT_ROUNDING
 
 
 REDUCING = {name: op for name, op in OPS.items() if reduces(op.overloads[0])}

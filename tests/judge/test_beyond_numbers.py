@@ -88,3 +88,67 @@ def test_a_result_that_is_never_written_is_wrong_whatever_the_memory_held():
     report = oracle.compare("l1_loss", skips_empty_batches, dtype="float32", set={"reduction": "sum"}, values_only=True)
     (finding,) = [each for each in report.findings if each.fails]
     assert str(finding.observed) == "nan" and not torch.are_deterministic_algorithms_enabled()
+
+
+class SharesItsGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, input, target):
+        ctx.save_for_backward(input - target)
+        return (input - target).square()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, grad):
+        slope = 2 * ctx.saved_tensors[0] * grad
+        return slope, slope.neg_() if ctx.needs_input_grad[1] else None
+
+
+def test_a_fault_that_needs_two_gradients_at_once_is_named_and_its_snippet_shows_it(capsys):
+    (finding,) = (x for x in oracle.compare("mse_loss", SharesItsGradient, dtype="float32").findings if x.fails)
+    assert (finding.sign, finding.quantity) == ("aliasing", "grad:input")
+    exec(finding.repro, {})
+    assert f"observed: {finding.observed}" in capsys.readouterr().out and finding.observed != finding.exact
+
+
+def twice_differentiable(factor):
+    """sigmoid, whose double backward pass has this `factor` on the slope by the incoming gradient."""
+
+    class Backward(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, grad):
+            ctx.save_for_backward(x, grad)
+            return grad * x.sigmoid() * (-x).sigmoid()
+
+        @staticmethod
+        def backward(ctx, second):
+            x, grad = ctx.saved_tensors
+            slope = x.sigmoid() * (-x).sigmoid()
+            return -second * grad * slope * (x / 2).tanh(), factor * second * slope
+
+    class Sigmoid(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, input):
+            ctx.save_for_backward(input)
+            return input.sigmoid()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return Backward.apply(*ctx.saved_tensors, grad)
+
+    return Sigmoid
+
+
+def test_a_double_backward_pass_owes_the_slope_by_the_cotangent():
+    assert oracle.compare("sigmoid", twice_differentiable(1), dtype="float32").passed
+    (finding,) = (x for x in oracle.compare("sigmoid", twice_differentiable(2), dtype="float32").findings if x.fails)
+    assert finding.needs == ("a double backward pass",) and finding.settled_by == ("--order 1",)
+    assert oracle.compare("sigmoid", twice_differentiable(2), dtype="float32", order=1).passed
+
+
+def test_a_kernel_that_takes_only_a_matrix_is_still_tried_on_other_layouts():
+    def softmax(input):
+        rows, columns = input.shape
+        return input.as_strided((rows, columns), (columns, 1)).softmax(-1)
+
+    report = oracle.compare("softmax", softmax, dtype="float32", values_only=True)
+    assert report.causes[0].finding.sign == "layout"

@@ -130,3 +130,53 @@ def test_a_high_temperature_does_not_tighten_the_bounds():
 def test_a_cap_below_one_does_not_tighten_the_bounds():
     report = oracle.compare("cross_entropy_z_loss", capped_then_penalised, dtype="float32", set={"softcap": 2.0**-7})
     assert report.passed, report
+
+
+def floored_bce(floor):
+    class Floored(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, input, target):
+            ctx.save_for_backward(input, target)
+            return torch.nn.functional.binary_cross_entropy(input, target, reduction="none")
+
+        @staticmethod
+        def backward(ctx, grad):
+            p, y = ctx.saved_tensors
+            return grad * (p - y) / (p * (1 - p)).clamp(min=floor), None
+
+    return Floored
+
+
+def cosine_with(epsilon):
+    def loss(input1, input2, target):
+        lengths = [(each.float().square().sum(-1) + epsilon).sqrt() for each in (input1, input2)]
+        cosine = (input1.float() * input2.float()).sum(-1) / lengths[0] / lengths[1]
+        return torch.where(target == 1, 1 - cosine, cosine.clamp(min=0))
+
+    return loss
+
+
+@pytest.mark.parametrize(("floor", "passes"), [(1e-12, True), (1e-9, False)])
+def test_the_floors_of_torch_are_conventions_and_larger_ones_are_not(floor, passes):
+    assert oracle.compare("bce", floored_bce(floor), dtype="float32", order=1).passed is passes
+    report = oracle.compare("cosine_embedding_loss", cosine_with(floor), dtype="bfloat16", values_only=True)
+    assert report.passed is passes
+
+
+@pytest.mark.parametrize(("constant", "passes"), [(6.2831853, True), (6.28, False)])
+def test_terms_that_grow_with_two_inputs_may_cancel(constant, passes):
+    def poisson(input, target):
+        count = target.clamp(min=1)
+        stirling = count * (count.log() - 1) + (constant * count).log() / 2
+        return input - target * (input + 1e-8).log() + torch.where(target > 1, stirling, 0)
+
+    pins = {"log_input": False, "full": True}
+    assert oracle.compare("poisson_nll_loss", poisson, dtype="float32", values_only=True, set=pins).passed is passes
+
+
+@pytest.mark.parametrize(("working", "passes"), [(torch.float32, True), (torch.bfloat16, False)])
+def test_a_clamp_that_keeps_a_result_finite_may_not_round_away(working, passes):
+    def logit(input, eps=None):
+        return (input if eps is None else input.to(working).clamp(eps, 1 - eps)).float().logit()
+
+    assert oracle.compare("logit", logit, dtype="bfloat16", values_only=True).passed is passes
