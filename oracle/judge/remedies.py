@@ -66,7 +66,8 @@ def _declarations(grader: Grader, witness: Graded, symptom: Symptom, needs: Coll
     if symptom.cause in (Cause.EXCEPTION, Cause.SHAPE) and quantity == VALUE:
         return tuple(_limits_that_go_through(grader, case))
     is_missing = symptom.cause in (Cause.NO_GRADIENT, Cause.EXCEPTION) and not set(needs) - set(scope.free)
-    if is_missing and quantity.arg and quantity.arg != case.overload.main.name:
+    is_untrained = quantity.arg not in case.overload.trained and not case.overload.backward
+    if (is_missing or is_untrained) and quantity.arg and quantity.arg != case.overload.main.name:
         return (f"--limit frozen={quantity.arg}",)
     return ("--values-only",) if symptom.cause is Cause.NO_GRADIENT else ()
 

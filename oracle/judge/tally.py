@@ -112,6 +112,9 @@ class Tally:
                 replace(each, fails=fails(each, strict=strict, built_in=built_in), quantity=quantity)
                 for each in account.findings.written()
             ]
+            if built_in:
+                # Limits describe only a user's own function.
+                findings = [replace(x, settled_by=()) if "--limit" in "".join(x.settled_by) else x for x in findings]
             findings.sort(key=lambda finding: (finding.extreme, -finding.verdict.severity))
             graded = [GRADES[rank] for rank in np.flatnonzero(account.counts)]
             yield replace(

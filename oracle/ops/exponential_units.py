@@ -78,6 +78,8 @@ _OF_RESULT = replace(
     parameters=tuple(selector("is_result", True) if x.name == "is_result" else x for x in _OF_INPUT.parameters),
     definition=from_result,
     stable=stable_from_result,
+    # The result has the input's sign only under a positive alpha.
+    rules=(Rule("alpha >= 0 with is_result", lambda alpha: alpha >= 0, {"alpha": -0.5}),),
     label="from the result",
 )
 ELU_BACKWARD = aten("elu_backward", _OF_INPUT, _OF_RESULT)
