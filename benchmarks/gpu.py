@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,7 +24,9 @@ OPS = ("cross_entropy", "bce_with_logits", "bce", "hardshrink", LINEAR)
 LIGER_OPS = ("cross_entropy", LINEAR, "kl_div", "softmax")
 TEST_FILES = ("test_on_gpu.py", "test_cross_entropy.py", "test_linear.py", "test_pointwise.py", "test_transforms.py")
 # Seconds for each stage. With the probe's, they add up to less than 8 minutes.
-DEADLINES = {"checks": 180, "jax": 135, "torch": 135}
+DEADLINES = {"checks": 165, "sweep": 30, "jax": 130, "torch": 125}
+#: The seconds that a sweep of all of float32 should take, as a whole process.
+SWEEP_TARGET = 10
 PROBE_DEADLINE = 25
 
 PROBE = """
@@ -128,6 +131,19 @@ def run_checks(runner: Runner) -> list[Check]:
     return [job.result() for job in jobs]
 
 
+def run_sweep(runner: Runner) -> Check:
+    """Every float32 input of torch's gelu."""
+    flags = ["--range", "1,1.125"] if runner.rehearsal else ["--device", "cuda"]
+    command = ["-m", "oracle", "sweep", "gelu", "--backend", "torch", "--dtype", "float32", "--no-resume", *flags]
+    started = time.perf_counter()
+    status = runner.run("sweep", command, DEADLINES["sweep"])
+    seconds, name = time.perf_counter() - started, f"sweep gelu in float32, within {SWEEP_TARGET} s"
+    if status not in (0, 1, None):
+        return Check(name, "unknown", "could not check; see sweep.err")
+    is_met = status is not None and (runner.rehearsal or seconds <= SWEEP_TARGET)
+    return Check(name, "yes" if is_met else "NO", f"{seconds:.1f} s" if status is not None else "ran past its deadline")
+
+
 def run_timings(runner: Runner, framework: str) -> list[Timing]:
     flags = ["--rehearse"] if runner.rehearsal else []
     runner.run(framework, [f"benchmarks/gpu_{framework}.py", *flags], DEADLINES[framework])
@@ -159,6 +175,10 @@ def main() -> int:
         checks = run_checks(runner)
         print(f"\n{gpu_table.markdown(('check', 'kernels pass', 'note'), checks)}", flush=True)
         verdicts += [met for _, met, _ in checks]
+    if "sweep" in options.stages:
+        sweep = run_sweep(runner)
+        print(f"\n{gpu_table.markdown(('check', 'met', 'note'), [sweep])}", flush=True)
+        verdicts.append(sweep.met)
     if frameworks := [stage for stage in ("jax", "torch") if stage in options.stages]:
         timings = [timing for framework in frameworks for timing in run_timings(runner, framework)]
         every = works(options.rehearse)

@@ -1,4 +1,4 @@
-"""The files of release 0.1.0 always open whole, and what it accepted stays accepted."""
+"""The files of earlier releases always open whole, and what they accepted stays accepted."""
 
 import json
 import shutil
@@ -11,6 +11,8 @@ from oracle.checks.gate.baseline import read_baseline
 from oracle.checks.gate.saved import read_report
 
 RELEASE = Path(__file__).with_name("release")
+#: Of schemas 1 and 2. All other files there are of release 0.1.0.
+BASELINES = ("baseline.json", "baseline-0.2.0.json")
 #: A sweep's distribution of errors is no part of its report, and no command reads it back.
 DISTRIBUTION = ("swept", "patterns", "histogram", "binades", "ranges", "worst")
 
@@ -36,8 +38,9 @@ def test_a_report_opens_whole(cli, tmp_path, name):
     assert cli("diff", path, path).code == cli("atlas", path, "-o", tmp_path / "atlas.md").code == 0
 
 
-def test_a_baseline_opens_whole():
-    path = RELEASE / "baseline.json"
+@pytest.mark.parametrize("name", BASELINES)
+def test_a_baseline_opens_whole(name):
+    path = RELEASE / name
     assert holds(json.loads(read_baseline(path).to_json())["runs"], json.loads(path.read_text())["runs"])
 
 
@@ -46,7 +49,9 @@ def project(tmp_path):
     return Path(shutil.copytree(RELEASE, tmp_path / "project"))
 
 
-def test_what_was_accepted_stays_accepted_with_its_reason(project):
+@pytest.mark.parametrize("name", BASELINES)
+def test_what_was_accepted_stays_accepted_with_its_reason(project, name):
+    (project / name).replace(project / "baseline.json")
     before = read_baseline(project / "baseline.json").records
     outcome = oracle.gate(project / "checks.toml", update=True)
     assert [(str(change.key), change.text) for change in outcome.changes if change.fails] == []
