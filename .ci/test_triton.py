@@ -68,6 +68,37 @@ def uses_assembly(x, y, n, scale, BLOCK: tl.constexpr):
     tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], dtype=tl.float32, is_pure=True, pack=1)
 
 
+@triton.jit
+def totals(x, y, n, scale, BLOCK: tl.constexpr, HOW: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    part = tl.sum(tl.load(x + at, at < n, 0))
+    if HOW == "atomic":
+        tl.atomic_add(y + 0 * at, tl.load(x + at, at < n, 0), at < n)
+    elif HOW == "own row":
+        tl.store(y + tl.program_id(0), tl.load(y + tl.program_id(0)) + part)
+    else:
+        if HOW == "locked":
+            tl.atomic_add(y + 1, 0.0)
+        tl.store(y, tl.load(y) + part)
+
+
+@triton.jit
+def compares_a_scalar(x, y, n, scale, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    value = tl.load(x + at, at < n)
+    tl.store(y + at, tl.where((value > 0) & (scale > 1.0), value, 0.0), at < n)
+
+
+def total(how, dtype=DType.FLOAT32):
+    def function(x):
+        y = torch.zeros_like(x)
+        totals[(3,)](torch.ones_like(x), y, x.numel(), 1.0, 16, how)
+        return y
+
+    adapter = Implementation(function).adapter(RELU, RELU.overloads[0], None)
+    return adapter.observe(case_from(RELU, {"input": NUMBERS}, dtype), [VALUE]).results[VALUE]
+
+
 def observed(kernel, dtype=DType.FLOAT32, tuned=False):
     def function(x):
         assert x.is_cuda
@@ -106,6 +137,24 @@ def test_an_autotuned_kernel_runs_in_its_first_configuration():
 def test_an_access_out_of_bounds_is_an_error_and_not_a_crash(kernel, verb):
     result = observed(kernel)
     assert result.why is Why.RAISED and f"{verb} out of bounds" in result.message
+
+
+def test_an_update_that_a_gpu_would_lose_is_an_error_with_its_line():
+    line = Path(__file__).read_text().splitlines().index("        tl.store(y, tl.load(y) + part)") + 1
+    assert total("plain").message.startswith(f"in test_triton.py:{line}, a Triton kernel has a race")
+
+
+@pytest.mark.parametrize("how", ["atomic", "own row", "locked"])
+def test_a_guarded_update_is_no_race(how):
+    assert total(how).values.sum() == len(NUMBERS)
+
+
+def test_atomic_adds_to_one_bfloat16_address_all_count():
+    assert total("atomic", DType.BFLOAT16).values[0] == len(NUMBERS)
+
+
+def test_a_comparison_of_scalars_combines_with_a_mask():
+    np.testing.assert_allclose(observed(compares_a_scalar).values, np.maximum(NUMBERS, 0), rtol=1e-6)
 
 
 def test_an_unwritten_element_is_nan():

@@ -60,6 +60,12 @@ def dyt(x, alpha, gamma, beta):
     return gamma * torch.tanh(alpha * x) + beta
 
 
+def liger_dyt(x, alpha, gamma, beta):
+    # Its backward pass knows the size of its grid only on an accelerator.
+    pkgutil.resolve_name("liger_kernel.ops.dyt").infer_device = lambda: "cuda"
+    return liger("dyt")(x, alpha, gamma, beta)
+
+
 def poly_norm(X, W, B):
     return W[0] * normalised(X**3) + W[1] * normalised(X**2) + W[2] * normalised(X) + B
 
@@ -185,7 +191,7 @@ KERNELS = [
     _of("layer_norm", "layer_norm", limits={"ndim": [2, 3]}),
     _of("group_norm", group_norm, tensors((3, 4, 5), (4,), (4,)), liger_group_norm),
     _of("poly_norm", poly_norm, tensors((4, 6), (3,), ())),
-    _of("dyt", dyt, tensors((4, 6), (1,), (6,), (6,))),
+    _of("dyt", dyt, tensors((4, 6), (1,), (6,), (6,)), liger_dyt),
     _of("fused_add_rms_norm", add_rms_norm, lambda: (*tensors((4, 6), (4, 6), (6,))(), 1e-6)),
     _of("modulated_rms_norm", modulated_rms_norm, tensors((4, 6), (6,), (6,), (6,))),
     _of("swiglu", "swiglu", limits={"ndim": [2, 3]}),

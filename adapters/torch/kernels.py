@@ -5,7 +5,9 @@ import functools
 import inspect
 import re
 import sys
+import traceback
 from collections.abc import Iterator
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -21,7 +23,11 @@ from oracle.spec.observation import Cost, Failure, Why
 
 #: What the interpreter takes on one core: to start a call, for each step of a kernel, and for each element.
 _START_SECONDS, _STEP_SECONDS, _ELEMENT_SECONDS = 4e-3, 3e-5, 2e-9
-_OUT_OF_BOUNDS = re.compile(r"a Triton kernel \w+ out of bounds[\w; ]+")
+#: Each check of a kernel's memory accesses, with the message that it raises.
+_MEMORY_CHECKS: dict[Call, re.Pattern[str]] = {
+    interpreting.bounds_checked: re.compile(r"a Triton kernel \w+ out of bounds[\w; ]+"),
+    interpreting.races_checked: re.compile(r"a Triton kernel has a race[\w:;,. ]+"),
+}
 _NOT_INTERPRETED = re.compile(r"[\w. ]+ not supported in interpreter mode|Unsupported data type")
 
 
@@ -35,7 +41,7 @@ class KernelTorch(Torch):
         super().__init__(device)
         #: The Python functions of the kernels that the interpreter has run.
         self._kernels: set[Call] = set()
-        self._went_out_of_bounds = False
+        self._failed_checks: set[Call] = set()
         self._was_interpreting = False
 
     def poisons(self, case: Case) -> bool:
@@ -54,7 +60,7 @@ class KernelTorch(Torch):
 
     def modes(self, case: Case) -> list[Call]:
         self._was_interpreting = self._interprets()
-        mends = [interpreting.true_bfloat16, interpreting.interpreted_libdevice, interpreting.bounds_checked]
+        mends = [interpreting.true_bfloat16, interpreting.interpreted_libdevice, *_MEMORY_CHECKS]
         triton = [interpreting.triton_interpreter, *mends, self._observed] if self._was_interpreting else []
         if not triton and "triton" in sys.modules:
             triton = [self._compilations_noted]
@@ -66,7 +72,7 @@ class KernelTorch(Torch):
             interpreting.triton_interpreter: self._kernels,
             interpreting.true_bfloat16: case.dtype in (DType.FLOAT16, DType.BFLOAT16) or "tl.bfloat16" in text,
             interpreting.interpreted_libdevice: "libdevice" in text,
-            interpreting.bounds_checked: self._went_out_of_bounds,
+            **{check: check in self._failed_checks for check in _MEMORY_CHECKS},
         }
         triton: list[Call] = [mode for mode, needed in is_needed.items() if needed and self._kernels]
         return [*triton, ways.guard_values] if case.variant is Variant.GUARDED else triton
@@ -127,14 +133,23 @@ class KernelTorch(Torch):
 
     def declines(self, error: BaseException, case: Case) -> Failure | None:
         message = str(error)
-        if found := _OUT_OF_BOUNDS.search(message):
-            self._went_out_of_bounds = True
-            return Failure(Why.RAISED, found[0])
+        for check, pattern in _MEMORY_CHECKS.items():
+            if found := pattern.search(message):
+                self._failed_checks.add(check)
+                return Failure(Why.RAISED, self._place_of(error) + found[0])
         if self._kernels and (found := _NOT_INTERPRETED.search(message)):
             return Failure(Why.REFUSED, f"Triton's interpreter cannot run it ({found[0].strip()})")
         if case.variant is Variant.GUARDED and "resize storage that is not resizable" in message:
             return Failure(Why.REFUSED, "it resizes a tensor, which leaves no place for guard values")
         return super().declines(error, case)
+
+    def _place_of(self, error: BaseException) -> str:
+        """The innermost line of a kernel that the `error` came through, as "in FILE:LINE, "."""
+        while error.__cause__:
+            error = error.__cause__
+        files = {each.__code__.co_filename for each in self._kernels}
+        frames = [each for each in traceback.extract_tb(error.__traceback__) if each.filename in files]
+        return f"in {Path(frames[-1].filename).name}:{frames[-1].lineno}, " if frames else ""
 
     def adapts(self, error: BaseException) -> bool:
         """A function may import Triton only when it is called."""

@@ -16,6 +16,7 @@ def triton_interpreter() -> Iterator[None]:
     """Run Triton kernels on the CPU, in their first configuration. To the code around them, tensors are on a GPU."""
     import functools
     import sys
+    from types import SimpleNamespace
     from unittest.mock import patch
 
     import triton
@@ -34,7 +35,15 @@ def triton_interpreter() -> Iterator[None]:
             return tl.tensor(interpreter.TensorHandle(np.array([x], np.float32), tl.float32), tl.float32)
         return convert(x)
 
+    def operation(self: Any, *args: Any, usual: Any = interpreter.InterpreterBuilder.binary_op) -> Any:
+        # The interpreter gives a comparison the type of its operands, and then cannot combine it with a mask.
+        result = usual(self, *args)
+        result.dtype = tl.int1 if result.data.dtype == bool else result.dtype
+        return result
+
+    gpu = SimpleNamespace(name="interpreter", multi_processor_count=4, major=8, minor=0)
     with (
+        np.errstate(all="ignore"),
         patch.multiple(
             triton.JITFunction,
             run=lambda self, *args, **kwargs: interpreted(self.fn).run(*args, **kwargs),
@@ -43,6 +52,8 @@ def triton_interpreter() -> Iterator[None]:
         patch.object(type(triton.knobs.runtime), "interpret", True),
         patch.object(triton.runtime.Autotuner, "_bench", lambda *args, **kwargs: [0.0]),
         patch.object(interpreter, "_implicit_cvt", argument),
+        patch.object(interpreter.InterpreterBuilder, "binary_op", operation),
+        patch.object(torch.cuda, "get_device_properties", lambda device=None: gpu),
         patch.object(torch.Tensor, "is_cuda", property(is_cuda)),
         patch.object(torch.cuda.device, "__init__", lambda self, device: self.__dict__.update(idx=-1, prev_idx=-1)),
     ):
@@ -82,13 +93,28 @@ def true_bfloat16() -> Iterator[None]:
     def store(at: Any, x: Any, mask: Any, usual: Any = interpreter._interpreter.store) -> Any:
         return usual(at, x.view(np.uint16) if x.dtype == ml_dtypes.bfloat16 else x, mask)
 
+    def atomic(
+        op: Any, at: Any, x: Any, mask: Any, *rest: Any, usual: Any = interpreter._interpreter.atomic_rmw
+    ) -> Any:
+        if x.dtype != ml_dtypes.bfloat16:
+            return usual(op, at, x, mask, *rest)
+        before, waiting = np.zeros_like(x), np.array(mask, bool)
+        while waiting.any():
+            # Lanes that add to one address take turns.
+            turn = np.zeros_like(waiting)
+            turn.flat[np.flatnonzero(waiting)[np.unique(at[waiting], return_index=True)[1]]] = True
+            before = load(at, turn, before, x.dtype)
+            store(at, before + x, turn)
+            waiting &= ~turn
+        return before
+
     def constant(self: Any, value: float) -> Any:
         return cast(self, self.get_fp32(value), tl.bfloat16)
 
     with (
         patch.object(interpreter, "_get_np_dtype", dtype),
         patch.multiple(interpreter.InterpreterBuilder, cast_impl=cast, get_bf16=constant, create=True),
-        patch.multiple(interpreter._interpreter, load=load, store=store),
+        patch.multiple(interpreter._interpreter, load=load, store=store, atomic_rmw=atomic),
         patch.object(interpreter.ReduceOps, "sum", total),
     ):
         yield
@@ -175,5 +201,62 @@ def bounds_checked() -> Iterator[None]:
             create_masked_load=checked("reads", builder.create_masked_load, 1),
             create_masked_store=checked("writes", builder.create_masked_store, 2),
         ),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def races_checked() -> Iterator[None]:
+    """Raise if a program updates what another one wrote. The interpreter runs them in turn, and a GPU all at once."""
+    from unittest.mock import patch
+
+    from triton.runtime import interpreter
+
+    builder, most_addresses = interpreter.InterpreterBuilder, 1 << 14
+    earlier, own, taken_over, atomics = set[int](), set[int](), dict[int, bytes](), list[bool]()
+
+    def lanes(at: Any, mask: Any, x: Any) -> Iterator[tuple[int, bytes]]:
+        used = np.broadcast_to(mask.data, at.data.shape).astype(bool)
+        values = np.broadcast_to(x.data, at.data.shape)[used]
+        return zip(at.data[used].tolist(), values.view(f"V{values.itemsize}").tolist(), strict=True)
+
+    def is_watched(at: Any) -> bool:
+        # A kernel with atomics may hold a lock. A race shows among a few small programs, so large ones are passed by.
+        return not atomics and len(earlier) + len(own) + at.data.size <= most_addresses
+
+    def next_program(self: Any, *index: int, usual: Any = builder.set_grid_idx) -> None:
+        earlier.update(own)
+        for each in (own, taken_over) if any(index) else (own, taken_over, earlier, atomics):
+            each.clear()
+        usual(self, *index)
+
+    def load(self: Any, at: Any, mask: Any, *rest: Any, usual: Any = builder.create_masked_load) -> Any:
+        x = usual(self, at, mask, *rest)
+        if earlier and is_watched(at) and not earlier.isdisjoint(at.data.ravel().tolist()):
+            taken_over.update(each for each in lanes(at, mask, x) if each[0] in earlier and each[0] not in own)
+        return x
+
+    def store(self: Any, at: Any, x: Any, mask: Any, *rest: Any, usual: Any = builder.create_masked_store) -> Any:
+        if self.grid_dim != (1, 1, 1) and is_watched(at):
+            written = dict(lanes(at, mask, x))
+            if any(written.get(address, value) != value for address, value in taken_over.items()):
+                remedy = "use tl.atomic_add, or give each program a row of its own and sum the rows"
+                raise RuntimeError(f"a Triton kernel has a race: two programs update one address; {remedy}")
+            own.update(written)
+        return usual(self, at, x, mask, *rest)
+
+    def noted(usual: Any) -> Any:
+        def atomic(*args: Any) -> Any:
+            atomics.append(True)
+            return usual(*args)
+
+        return atomic
+
+    with patch.multiple(
+        builder,
+        set_grid_idx=next_program,
+        create_masked_load=load,
+        create_masked_store=store,
+        **{name: noted(getattr(builder, name)) for name in dir(builder) if name.startswith("create_atomic_")},
     ):
         yield

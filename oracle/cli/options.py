@@ -76,7 +76,12 @@ _SHARED = {
         parse=lambda texts: texts or None,
     ),
     "example": _Flag(
-        _Text, option("--example", "FILE|FILE.py:FUNC", "Arguments of the function that is the definition.")
+        _Text,
+        option(
+            "--example",
+            "FILE|FILE.py:FUNC",
+            "The definition's arguments: saved tensors, or a function that returns a dict or a tuple.",
+        ),
     ),
     "domains": _Flag(
         _Texts,

@@ -4,10 +4,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
+import numpy as np
+
 from oracle.expect.tolerance import IMPRECISE_ROUNDINGS
 from oracle.expect.verdict import Verdict
 from oracle.report import wording
-from oracle.report.causes import Cause
+from oracle.report.causes import MANY, Cause
 from oracle.report.ranking import FindingGroup, Intent, intent_of, mode_of
 from oracle.report.report import Report
 from oracle.report.results import Finding
@@ -103,7 +105,10 @@ class Facts:
         # One point is the witness itself.
         if finding.error is not None or not finding.ranges or finding.points == 1:
             return ""
-        return f"{wording.counted(finding.points, 'point')} at {wording.range_words(finding.ranges)}"
+        main = next(iter(finding.args.values()), None)
+        is_row = MANY not in finding.needs and (isinstance(main, dict) or np.size(main or 0) > 1)
+        where = "whose largest input is" if is_row else "at"
+        return f"{wording.counted(finding.points, 'point')} {where} {wording.range_words(finding.ranges)}"
 
     @property
     def seen_in(self) -> str:

@@ -19,6 +19,8 @@ Lines: TypeAlias = list[Text]
 _BLANK = Text("")
 #: So many failing findings get a line each before any but the first is shown in full.
 _MOST_LISTED = 6
+#: So many faults get their witness and remedy even if that leaves no room for the table.
+_MOST_BEFORE_TABLE = 2
 
 
 class _Part(Enum):
@@ -72,8 +74,9 @@ def _offers(report: Report, facts: Sequence[Facts]) -> Iterator[tuple[_Part | in
     yield _Part.CHECKED, wrapped(outcome.checked_sentence(report, briefly=True), hanging=0, most=3)
     yield _Part.GAPS, _gaps(report, 1)
     yield from findings(listed[:1], _briefly)
-    yield table(1 if is_single else 4)
     yield from findings(listed[1:], _one_line)
+    yield from findings((at for at in listed[:_MOST_BEFORE_TABLE] if not facts[at].flags), _briefly)
+    yield table(1 if is_single else 4)
     yield from findings((at for at in listed if not facts[at].flags), _briefly)
     yield from findings((at for at in others if facts[at].standing is Standing.EXTREME and is_single), _one_line)
     yield table(2 if is_single else 8)

@@ -108,7 +108,7 @@ _TEXTS = {
     Cause.UNLIKE: "a different convention",
 }
 _REMEDIES = {
-    Cause.SLIGHT: "drop the epsilon, write constants in full, and compute in float32 or wider",
+    Cause.SLIGHT: "drop any epsilon or approximation, write constants in full, and compute in float32 or wider",
     Cause.SATURATION: "take out the clamp or the epsilon, and use a form that is stable there, such as log1p or expm1",
     Cause.FALSE_KINK: "use one where() for both halves of the formula, or write the backward pass by hand",
     Cause.BAD_SLOPE: "return a slope between those on the two sides",

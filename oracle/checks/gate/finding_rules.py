@@ -16,8 +16,7 @@ from oracle.checks.gate.changes import Change, ChangeKind
 from oracle.checks.gate.records import Entry, Record
 from oracle.checks.gate.runs import Run
 from oracle.expect.verdict import Verdict
-from oracle.judge.witness import MANY, SEEDED
-from oracle.report.causes import Cause
+from oracle.report.causes import MANY, SEEDED, Cause
 from oracle.report.ranges import Ranges, inside
 from oracle.report.results import Finding, Result
 from oracle.spec.literals import brief

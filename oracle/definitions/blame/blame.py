@@ -75,6 +75,9 @@ def _narrow_line(witness: Graded, grader: Grader) -> Blame | None:
     adapter = grader.adapter
     if not isinstance(adapter, FrameworkAdapter) or adapter.framework.package != "torch":
         return None
+    # A cast makes a contiguous copy, which would cure a fault of the layout for the wrong reason.
+    if witness.case.variant not in (Variant.PLAIN, Variant.TILED):
+        return None
     if witness.case.size > _LARGEST_WIDENED or adapter.cost is not Cost.NOTHING or not grader.affords(witness.case):
         return None
     from oracle.definitions.blame.widening import narrow_line
@@ -132,9 +135,9 @@ class _Inquiry:
         step = suspect.step if suspect else next(iter(replay.steps), None)
         if step is None or step.source is None:
             return None
-        # No rewrite changes what the code means.
+        # A stabler form does not change what the code means.
         is_mendable = is_own_meaning or (suspect and suspect.cause not in (None, Cause.SATURATION))
-        mend = self._mend(step.source, adapter) if is_mendable else None
+        mend = self._mend(step.source, adapter, is_mendable=bool(is_mendable))
         if suspect is None:
             return Blame(_line(step.source, mend.line), mend.text + _GONE, is_proven=True) if mend else None
         usual = suspect.cause.remedy if suspect.cause else ""
@@ -226,7 +229,7 @@ class _Inquiry:
         source = str(Source(last, len(last.co_code) - 2)) if last else ""
         return Blame(source, account="the forward pass is right, and its custom derivative departs from it")
 
-    def _mend(self, source: Source, adapter: FrameworkAdapter) -> Mend | None:
+    def _mend(self, source: Source, adapter: FrameworkAdapter, *, is_mendable: bool) -> Mend | None:
         if (self._witness.extremes != 1).any():
             return None
 
@@ -242,6 +245,8 @@ class _Inquiry:
 
         with contextlib.suppress(LookupError):
             editor = Editor(source, adapter.framework.package)
+            if not is_mendable:
+                return editor.other_default(is_gone)
             is_narrow = self._witness.case.dtype.numpy.itemsize <= 2
             return editor.mend(is_gone) or (editor.upcast(is_gone) if is_narrow else None)
         return None

@@ -73,13 +73,19 @@ class Editor:
         forms = sorted(self._matcher.stable_forms(), key=lambda each: abs(each.old.lineno - line))
         # An expression may need all of its rewrites, as both logarithms of a cross-entropy do.
         outermost = [x for x in forms if not any(x.old in ast.walk(y.old) for y in forms if y is not x)]
-        at_fault = [x for x in ast.walk(self._function) if isinstance(x, ast.BinOp | ast.Call) and self._is_at_fault(x)]
+        at_fault = self._at_fault()
         guards = [[guard] for expression in at_fault[:1] for guard in self._matcher.guards(expression)]
         stable = [[each] for each in forms[: _MOST_TRIALS // 2]] + ([outermost] if len(outermost) > 1 else [])
         # A branch of a `where` has the form that suits its own side, and only needs keeping from the other.
         is_branch = any(map(self._matcher.is_in_branch, at_fault[:1]))
         trials = [*guards[:_MOST_TRIALS], *stable] if is_branch else [*stable, *guards[:_MOST_TRIALS]]
+        return self._first_mend(trials, is_gone)
 
+    def other_default(self, is_gone: Callable[[], bool]) -> Mend | None:
+        """The option under which the finding `is_gone`, of a library function whose default differs among libraries."""
+        return self._first_mend([[each] for each in self._matcher.other_defaults()][:_MOST_TRIALS], is_gone)
+
+    def _first_mend(self, trials: Sequence[Sequence[Rewrite]], is_gone: Callable[[], bool]) -> Mend | None:
         def mends(rewrites: Sequence[Rewrite]) -> bool:
             with self._running(self._rewritten(rewrites)) as is_running:
                 return is_running and is_gone()
@@ -113,6 +119,9 @@ class Editor:
                 casts = "; ".join(f"{name} = {name}{method}" for name in cast)
                 return Mend(f"begin {function.name} with `{casts}`", self._source.span[0])
         return None
+
+    def _at_fault(self) -> list[ast.expr]:
+        return [x for x in ast.walk(self._function) if isinstance(x, ast.BinOp | ast.Call) and self._is_at_fault(x)]
 
     def _is_at_fault(self, expression: ast.expr) -> bool:
         _, last, _, end = self._source.span

@@ -43,6 +43,11 @@ _GUARDS = [
     ("relu(X)", "(X + abs(X)) / 2"),
     ("abs(X)", "X * sign(X)"),
 ]
+#: For a function whose default differs between torch and JAX, the option that gives the other library's.
+_OTHER_DEFAULTS: dict[str, dict[str, tuple[str, bool | int | str]]] = {
+    "torch": {"gelu": ("approximate", "tanh"), "var": ("correction", 0), "std": ("correction", 0)},
+    "jax": {"gelu": ("approximate", False), "var": ("ddof", 1), "std": ("ddof", 1)},
+}
 #: Other spellings of an expression, by which it is matched too.
 _SPELLINGS = [
     ("log(1 + X)", "log1p(X)"),
@@ -110,6 +115,14 @@ class Matcher:
                 guarded = _parsed(self._filled(template, {"C": condition, "X": arguments[0]}))
                 yield Rewrite(expression, ast.unparse(copy.deepcopy(expression, {id(arguments[0]): guarded})))
         yield from self._applied(_GUARDS, expression)
+
+    def other_defaults(self) -> Iterator[Rewrite]:
+        """Each call that leaves such an option at its default, with the other library's default."""
+        for call in (each for each in self._expressions() if isinstance(each, ast.Call)):
+            name, value = _OTHER_DEFAULTS[self._framework].get((self._call(call) or [""])[0], ("", 0))
+            if name and name not in (each.arg for each in call.keywords):
+                keywords = [*call.keywords, ast.keyword(name, ast.Constant(value))]
+                yield Rewrite(call, ast.unparse(ast.Call(call.func, call.args, keywords)))
 
     def is_in_branch(self, expression: ast.expr) -> bool:
         """Whether the `expression` lies within a call of `where`."""

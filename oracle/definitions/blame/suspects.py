@@ -29,6 +29,8 @@ _AMPLIFIES = 8
 _EPSILON = 1e-2
 #: So many steps are tried one by one.
 _MOST_TRIED = 64
+#: A longer expression is named by its last step.
+_LONGEST_QUOTED = 48
 
 
 @dataclass(frozen=True)
@@ -211,6 +213,7 @@ def departure(replay: Replay, definition: Replay, alike: float) -> Iterator[Susp
     steps = _reals(replay)
     settled = set(ancestors(step.result for step in steps if is_shared(step) and replay.exact(step.result).any()))
     for step in (each for each in steps if each.result not in settled and not is_shared(each)):
-        value = replay.exact(step.result).flat[0]
-        yield Suspect(step, f"from this {step.name} on, which gives {value:.6g}, its numbers are not the definition's")
+        text = step.source.expression if step.source else ""
+        name = f"`{text}`" if 0 < len(text) <= _LONGEST_QUOTED else f"this {step.name}"
+        yield Suspect(step, f"from {name} on, its numbers are not the definition's")
         return

@@ -93,7 +93,8 @@ def _only_input(name: str, signature: inspect.Signature | None) -> tuple[Array]:
     needed = [each.name for each in named(signature) if each.default is each.empty]
     if len(needed) > 1:
         raise OracleError(
-            f"{name} takes {', '.join(needed)}; show it a call with --example, or with example= in Python"
+            f"{name} takes {', '.join(needed)}; write a function that returns small tensors for them, as a dict "
+            "or a tuple, and pass --example FILE.py:FUNC, or example= in Python"
         )
     return (np.array([[0.5, -1.25, 2], [-3, 1.5, -0.25]], np.float32),)
 

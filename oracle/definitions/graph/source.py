@@ -34,6 +34,13 @@ class Source:
         return line, last or line, start or 0, end or 0
 
     @property
+    def expression(self) -> str:
+        """Its text, or "" if that is not to be found on one line."""
+        first, last, start, end = self.span
+        # The columns count bytes.
+        return linecache.getline(self.code.co_filename, first).encode()[start:end].decode() if first == last else ""
+
+    @property
     def place(self) -> str:
         """FILE:LINE, from the current folder or else from where the file is imported."""
         path = Path(self.code.co_filename)

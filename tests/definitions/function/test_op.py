@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -80,7 +81,27 @@ def test_a_port_is_held_to_the_definition_and_the_report_says_which_is_right():
     (finding, *_) = failing(oracle.compare(plain, port, example=X, dtype="float32", values_only=True))
     assert finding.cause.endswith("plain is right here")
     assert "jnp.sqrt" in finding.source
-    assert "numbers are not the definition's" in finding.remedy
+    assert "from `jnp.sqrt(jnp.mean(h * h, -1, keepdims=True))` on, its numbers are not" in finding.remedy
+
+
+def gelu_port(x):
+    return 2 * jax.nn.gelu(x)
+
+
+def variance_port(x):
+    return jnp.var(x.ravel())
+
+
+@pytest.mark.parametrize(
+    ("plain", "port", "remedy"),
+    [
+        (lambda x: 2 * F.gelu(x), gelu_port, "`jax.nn.gelu(x, approximate=False)`"),
+        (lambda x: x.flatten().var(), variance_port, "`jnp.var(x.ravel(), ddof=1)`"),
+    ],
+)
+def test_a_port_that_misses_a_different_default_is_told_the_option(plain, port, remedy):
+    findings = failing(oracle.compare(plain, port, example=X, dtype="float32", values_only=True))
+    assert remedy in findings[0].remedy
 
 
 def test_a_modules_parameters_are_trained_arguments():
