@@ -224,7 +224,7 @@ class _Script:
                 if not (text := _source(method)):
                     return self._missing(name)
                 self._define_used(method, text)
-                body.append(text if method.__name__ == key else f"{key} = {text}")
+                body.append(_member(key, member, method.__name__, text))
             elif _is_plain(member) and not key.startswith("__"):
                 body.append(f"{key} = {source(member)}")
         members = textwrap.indent("\n\n".join(body) or "pass", "    ")
@@ -261,6 +261,14 @@ class _Script:
                     self.define(ast.unparse(default), value)
             elif isinstance(node, ast.Name) and node.id in scope and node.id not in {*local, "__class__"}:
                 self.define(node.id, scope[node.id])
+
+
+def _member(key: str, member: Any, name: str, text: str) -> str:
+    """Source that binds the `key` in a class to the `member`, which wraps the function of this `name` and `text`."""
+    kind = type(member).__name__ if isinstance(member, staticmethod | classmethod | property) else ""
+    value = text if name == "<lambda>" else name
+    value = f"{kind}({value})" if kind and not re.search(f"^@{kind}$", text, re.MULTILINE) else value
+    return "\n".join([*([] if name == "<lambda>" else [text]), *([] if value == key else [f"{key} = {value}"])])
 
 
 def _own_arguments(tree: ast.Module) -> ast.arguments | None:

@@ -25,7 +25,12 @@ def judged(kernel: Mapping[str, Any], twin: str) -> int:
     """Compare the `kernel`'s "faulty" or "sound" `twin`, print what fails, and return the exit code."""
     started = time.process_time()
     settings = {"dtype": kernel["dtype"], "limits": kernel.get("limits") or None, "order": kernel.get("order", 2)}
-    report = oracle.compare(kernel["op"], kernel[twin], **settings)
+    try:
+        report = oracle.compare(kernel["op"], kernel[twin], **settings)
+    # Whatever stops the oracle counts against it, and must not end the round.
+    except Exception as error:
+        print(f"{kernel['name']} ({twin}, {kernel['dtype']}): exit 2, {error!r}", flush=True)
+        return 2
     print(
         f"{kernel['name']} ({twin}, {kernel['dtype']}): exit {report.exit_code}, {time.process_time() - started:.0f} s"
     )

@@ -99,7 +99,8 @@ def _repeating(plan: Plan, sampler: Sampler, batch: Shape) -> Case:
 def _long(plan: Plan, sampler: Sampler, count: int) -> Case:
     """About `count` units, as copies of a few, which are far quicker to grade than so many would be."""
     case = _repeating(plan, sampler, plan.overload.batch(_PERIOD))
-    if case.batch != (_PERIOD,):
+    # Under a limit on the rank, copies would become many short rows, where a pointwise op needs one long row.
+    if case.batch != (_PERIOD,) or (plan.scope.limits.ndim and not plan.overload.main.core):
         return _repeating(plan, sampler, plan.overload.batch(count))
     return _loss_scaled(plan, replace(case, copies=-(-count // _PERIOD)))
 

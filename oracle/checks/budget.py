@@ -15,7 +15,7 @@ from oracle.cases.scaling import FEWEST_UNITS, scaled_down
 from oracle.judge.calls import call
 from oracle.judge.judge import Judge
 from oracle.spec import guard
-from oracle.spec.case import Case, Variant
+from oracle.spec.case import Case, Regime, Variant
 from oracle.spec.observation import Adapter, Cost, Reading
 from oracle.spec.quantity import VALUE
 
@@ -31,6 +31,8 @@ _PROBES = (1 << 5, 1 << 8, 1 << 11, 1 << 14)
 _WIDE_PASSES, _WIDE_SHARE = 64, 0.2
 #: The share of the budget that one candidate for a witness may take.
 _WITNESS_SHARE = 0.1
+#: The workloads of a function are timed at their size over this, and are never made smaller.
+_MOST_DIVIDED = 256
 _NARROWEST, _WIDEST = 33, 1 << 18
 
 
@@ -58,7 +60,7 @@ class Budget:
         self._judge, self._seconds, self._spare = judge, seconds or math.inf, 0.0
         self._prices = _measured(judge) if seconds else Prices()
         self._largest: list[tuple[int, int]] = []
-        self._dropped = 0
+        self._dropped, self._divisor = 0, 1
         self._rows = WeakKeyDictionary[Case, float]()
         is_priced = self._prices.element and judge.scope.overload.main.core
         affordable = _WIDE_SHARE * self._seconds / _WIDE_PASSES / self._prices.element if is_priced else 0
@@ -83,6 +85,26 @@ class Budget:
         self._dropped += len(whole) - len(kept)
         return fitted
 
+    def fit_whole(self, workloads: Callable[[int], Iterable[Case]], share: float) -> Iterable[Case]:
+        """As `fit`, for calls that have no units to drop. `workloads` draws them at their size over a divisor."""
+        probes = (
+            [case for case in workloads(_MOST_DIVIDED) if case.regime is not Regime.GIVEN] if self._prices.call else []
+        )
+        probe, seconds = _probed(self._judge, probes[:1])
+        if probe is None:
+            return self.fit(workloads(1), share)
+        per_element, allowed = max(0, seconds - self._prices.call) / probe.size, share * self._seconds + self._spare
+
+        def cost(case: Case) -> float:
+            return self._passes(case) * case.size * per_element
+
+        excess = sum(map(cost, probes)) * _MOST_DIVIDED / allowed
+        self._divisor = min(1 << math.ceil(math.log2(max(excess, 1))), _MOST_DIVIDED)
+        cases = list(workloads(self._divisor))
+        kept = [case for case in cases if case.regime is not Regime.GIVEN or cost(case) <= allowed]
+        self._dropped += len(cases) - len(kept)
+        return self.fit(kept, share)
+
     def affords(self, case: Case, times: int, share: float) -> bool:
         """Whether so many `times` the cost of the `case` fits this `share` of the time. If not, it is dropped."""
         fits = times * self._cost(case, case.count) <= share * self._seconds
@@ -100,6 +122,8 @@ class Budget:
             before, after = (max(counts) for counts in zip(*self._largest, strict=True))
             noun = "rows" if self._judge.scope.overload.main.core else "elements"
             parts.append(f"{len(self._largest)} cases cut to {after:,} {noun} or fewer, from up to {before:,}")
+        if self._divisor > 1:
+            parts.append(f"training batches cut to 1/{self._divisor} of their size")
         if self.widest:
             parts.append(f"rows cut to a width of {self.widest:,}")
         if self._dropped:
@@ -111,11 +135,13 @@ class Budget:
         """Of the `case` with at most `count` units."""
         prices, count = self._prices, min(count, case.count)
         calls = -(-count // case.piece) if case.piece else 1
-        # Each derivative makes a forward pass of its own, and one more pass for each order.
-        passes = sum(1 + each.mode.order for each in self._judge.quantities(case))
-        passes *= {Variant.REPEATED: 2, Variant.AMONG_OTHERS: 2}.get(case.variant, 1)
         per_unit = prices.row * self._rows_per_unit(case) + prices.element * case.units.width
-        return passes * (calls * prices.call + count * per_unit)
+        return self._passes(case) * (calls * prices.call + count * per_unit)
+
+    def _passes(self, case: Case) -> int:
+        """Each derivative makes a forward pass of its own, and one more pass for each order."""
+        passes = sum(1 + each.mode.order for each in self._judge.quantities(case))
+        return passes * {Variant.REPEATED: 2, Variant.AMONG_OTHERS: 2}.get(case.variant, 1)
 
     def _rows_per_unit(self, case: Case) -> float:
         """Kernels take even a pointwise op row by row, in the shape that the declared limits give the `case`."""
@@ -160,7 +186,7 @@ def _measured(judge: Judge) -> Prices:
     """From the smallest call, one of many rows, and one of a long row."""
     plan, overload = Plan(judge.scope), judge.scope.overload
     if overload.whole:
-        # Its sizes are its own, and only the number of its calls can be cut.
+        # Its sizes are its own, so `fit` can cut only the number of its calls.
         return Prices(_probed(judge, [plan.plain()])[1])
 
     def probe(rows: int, width: int) -> Case:

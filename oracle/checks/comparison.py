@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import psutil
@@ -109,7 +110,7 @@ class _Comparison:
         every_shape = self._adapter.cost is Cost.NOTHING or (self._is_lead and self._adapter.cost is Cost.JIT)
         cases = whole.cases(self._plan, every_shape=every_shape, is_definition=is_definition)
         self._check(self._budget.fit(cases, 0.7))
-        self._weigh(self._budget.fit(whole.workloads(self._plan), 0.3))
+        self._weigh(self._budget.fit_whole(partial(whole.workloads, self._plan), 0.3))
         self._budget.report()
 
     def _weigh(self, cases: Iterable[Case]) -> None:

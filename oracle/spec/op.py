@@ -217,8 +217,8 @@ class WholeCall(Protocol):
         Unless `every_shape`, few have shapes of their own. `is_definition` says that the definition checks itself.
         """
 
-    def workloads(self, plan: Any) -> Iterable[Any]:
-        """The `plan`'s workloads."""
+    def workloads(self, plan: Any, divisor: int = 1) -> Iterable[Any]:
+        """The `plan`'s workloads. Those that are drawn have their usual size over the `divisor`."""
 
     def smaller(self, case: Any) -> Iterable[Any]:
         """Parts of the `case` that are valid calls too."""

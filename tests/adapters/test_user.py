@@ -105,7 +105,17 @@ def local_closure():
     return inner
 
 
+def shared_backward(ctx, cotangent):
+    return WithSetup.backward(ctx, cotangent)
+
+
+class WithSharedBackward(WithSetup):
+    backward = staticmethod(torch.autograd.function.once_differentiable(shared_backward))
+    scale = property(lambda self: 1)
+
+
 CALLABLES = {
+    "a method that is defined outside its class": WithSharedBackward,
     "function class": WithSetup,
     "apply": WithSetup.apply,
     "inherited function": Inheriting,

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import oracle
 from oracle.adapters.adapter import FrameworkAdapter
@@ -75,3 +76,18 @@ def test_a_pointwise_kernel_is_priced_by_its_rows_also_in_the_search_for_a_witne
 
     report = oracle.compare("relu", relu, dtype="float32", limits={"ndim": 2}, budget=10)
     assert max(rows) < 1000 and report.findings[0].settled_by == ("--limit max_width=65536",)
+
+
+@pytest.mark.parametrize(("element", "is_cut"), [(1e-4, True), (1e-8, False)])
+def test_the_batches_of_a_function_as_the_definition_fit_the_budget_too(monkeypatch, element, is_cut):
+    slow = Slow(monkeypatch, 0, element)
+
+    def kernel(x):
+        slow.now += 1e-4 + x.numel() * element
+        return x * x.sum(-1, keepdims=True)
+
+    example = (torch.linspace(-1, 2, 12).reshape(3, 4),)
+    settings = {"example": example, "dtype": "float32", "values_only": True, "budget": 20}
+    report = oracle.compare(lambda x: x * x.sum(-1, keepdim=True), kernel, **settings)
+    assert report.passed and slow.now < 25
+    assert ("training batches cut" in report.result().uncovered.get("full sizes", "")) == is_cut

@@ -131,7 +131,7 @@ class FunctionCalls:
         larger = {letter: max(sizes[letter], size) for letter, size in self.axes.small.items()}
         return larger if self.axes.accepts(larger) else {letter: sizes[letter] for letter in larger}
 
-    def workloads(self, plan: Plan) -> Iterator[Case]:
+    def workloads(self, plan: Plan, divisor: int = 1) -> Iterator[Case]:
         """The example itself, and in each regime a batch like it that is long and one that is wide."""
         if (
             self._elements(self.axes.given) <= _LARGEST_EXAMPLE
@@ -144,8 +144,11 @@ class FunctionCalls:
         has_products = self.axes.figures(self.axes.small).products > 0
         free = [letter for letter in self.axes.free if not (has_products and last[letter] > 1)]
         small = self.axes.small | {x: min(self.axes.given[x], _WIDEST_PRODUCT) for x in self.axes.free if x not in free}
-        long = self.axes.grown(free, small, *_WORKLOAD)
-        wide = self.axes.grown([letter for letter in self.guesses[0].core[-1:] if letter in free], small, *_WORKLOAD)
+        work, elements = (each // divisor for each in _WORKLOAD)
+        long = self.axes.grown(free, small, work, elements)
+        wide = self.axes.grown(
+            [letter for letter in self.guesses[0].core[-1:] if letter in free], small, work, elements
+        )
         for sizes, regimes in ((long, TRAINING), (wide, TRAINING[1:2] if wide not in (long, small) else ())):
             if self.axes.accepts(sizes := self._fitted(plan, sizes)):
                 yield from (self._workload(plan, self._drawn(plan, sizes, regime), regime) for regime in regimes)
