@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -56,7 +56,7 @@ class Jax(Framework):
     imports = ("import jax", "import jax.numpy as jnp")
     vjp, jvp, vmap = staticmethod(vjp), staticmethod(jvp), staticmethod(jax.vmap)
     mutable = False
-    xp = jnp
+    xp: ClassVar[Any] = jnp
     variants = Framework.variants | {Variant.TRAINING, Variant.VMAP, Variant.WIDER_MAIN, Variant.WIDER_OTHERS}
     cost = Cost.JIT
     compiler = "jax.jit"

@@ -91,7 +91,7 @@ class Torch(Framework):
     vmap: Call | None = staticmethod(torch.vmap)
     copying = staticmethod(ways.on_copies)
     records_graph = True
-    xp = torch
+    xp: ClassVar[Any] = torch
     variants = frozenset(Variant) - {Variant.STATIC, Variant.GUARDED}
     layouts: ClassVar[dict[Variant, Call]] = {
         Variant.STRIDED: ways.strided,

@@ -107,7 +107,7 @@ class DeviceScreen:
             is_plain, places = np.asarray(down(xp.amin(ulps, 1))) != SUSPECT, np.asarray(down(spots))
             above = np.zeros((len(EDGES), len(ulps)), np.int64)
             for at in np.flatnonzero(largest[is_plain].max(initial=0) > EDGES):
-                above[at] = down((ulps > EDGES[at]).sum(1))
+                above[at] = np.asarray(down((ulps > EDGES[at]).sum(1)))
         blocks = ((at, span[at * BLOCK : (at + 1) * BLOCK]) for at in np.flatnonzero(is_plain).tolist())
         ordinals = self._context.ordinals
         return {

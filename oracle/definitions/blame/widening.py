@@ -21,7 +21,7 @@ class Widening(TorchDispatchMode):
     """Notes each line that makes a 16-bit tensor. Those of the line at the `place` are made in float32 instead."""
 
     def __init__(self, place: str = "") -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._place = place
         #: By place, in the order in which they first ran, with the dtype that they make.
         self.lines: dict[str, tuple[Source, str]] = {}
