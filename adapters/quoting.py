@@ -36,8 +36,9 @@ def quote(function: Any) -> Loaded:
         script = _Script()
         try:
             script.define("implementation", function)
-        except RecursionError:
-            # An object's state may lead on through all of its library.
+            ast.parse("\n\n".join(script.blocks))
+        except (RecursionError, SyntaxError):
+            # An object's state may lead on through all of its library, or hold a name that is no identifier.
             script.blocks, script.complete = ["implementation = ...  # It cannot be quoted: define it here."], False
         if script.complete or not located:
             return Loaded(function, "implementation", "\n\n".join(script.blocks))

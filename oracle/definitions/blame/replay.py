@@ -75,14 +75,13 @@ class Replay:
         """What the framework held for the `node`."""
         # A view is no step of its own, and has the observed numbers of what it shows.
         with self._pass():
-            known = {
-                each: number(x[..., None]) if each.kind is Kind.REAL else x[..., None] for each, x in self._seen.items()
-            }
-            return floats(compute(node, known | {each: self._values[each] for each in self.graph.inputs}))[..., 0]
+            return floats(compute(node, self._seen))[..., 0]
 
     @cached_property
-    def _seen(self) -> dict[Node, Array]:
-        return {step.result: step.observed for step in self.graph.steps if step.observed is not None}
+    def _seen(self) -> Values:
+        seen = {step.result: step.observed[..., None] for step in self.graph.steps if step.observed is not None}
+        known: Values = {node: number(x) if node.kind is Kind.REAL else x for node, x in seen.items()}
+        return known | {each: self._values[each] for each in self.graph.inputs}
 
     def moves_with(self, node: Node, name: str) -> bool:
         """Whether a derivative by the tensor `name` passes through the `node`."""
