@@ -129,7 +129,7 @@ class Budget:
         if self._dropped:
             parts.append(f"{self._dropped} cases dropped")
         if parts:
-            self._judge.leave_out(FULL_SIZES, f"too slow (--budget gives more time): {', '.join(parts)}")
+            self._judge.leave_out(FULL_SIZES, f"too slow for --budget: {', '.join(parts)}")
 
     def _cost(self, case: Case, count: int) -> float:
         """Of the `case` with at most `count` units."""

@@ -1,4 +1,4 @@
-"""Which points each plot looks at. A survey is picklable, so that a worker process can make it."""
+"""Which points each plot looks at. Each kind is picklable, so that a worker process can make it."""
 
 from dataclasses import dataclass, replace
 

@@ -111,7 +111,12 @@ _SHARED = {
     "values_only": _Flag(bool, Option("--values-only", help="Check no derivatives."), False),
     "order": _Flag(int, option("--order", "1|2", "1 checks values and first derivatives only. Default: 2."), 2),
     "huge": _Flag(bool, Option("--huge", help="Add one call of over 2^31 elements, for offsets that wrap."), False),
-    "budget": _Flag(float | None, option("--budget", "SECONDS", "Scale the cases down to fit about this time.")),
+    "budget": _Flag(
+        float | None,
+        option(
+            "--budget", "SECONDS", "Scale the cases down to fit about this time. A very slow function has one anyway."
+        ),
+    ),
     "scheduler": _Flag(_Text, option("--scheduler", "ADDRESS", "Run on this Dask cluster.")),
     "workers": _Flag(int | None, option("--workers", "N", "Worker processes. Default: one per core, up to 8.")),
     "timeout": _Flag(float, option("--timeout", "SECONDS", "The longest that one call may take. Default: 60."), 60),

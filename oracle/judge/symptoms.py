@@ -51,7 +51,7 @@ def on_landmark(units: Units, dtype: DType) -> Array:
 
 
 def read_causes(units: Units, dtype: DType, order: int, bad: Array, traits: Traits) -> Array:
-    """The index in SIGNS for each unit. Only those of `bad` units mean anything."""
+    """The index in CAUSES for each unit. Only those of `bad` units mean anything."""
     with np.errstate(all="ignore"):
         largest, smallest = magnitudes(units)
     position, marked = units.position, on_landmark(units, dtype)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from oracle.exact import Real, either, frozen, log, maximum
+from oracle.exact import Real, either, log, maximum
 from oracle.lazy import jnp
 from oracle.ops.backward import backward
 from oracle.ops.stable import Floats
@@ -17,13 +17,7 @@ VARIANCE_FLOOR = 1e-12
 
 
 def definition(input: Real, target: Real) -> Real:
-    """-[y max(log p, -100) + (1 - y) max(log(1 - p), -100)]
-
-    torch's gradient divides by p (1 - p), which it keeps from falling below 1e-12. That is a convention.
-    """
-    variance = frozen(input * (1 - input))
-    if variance < VARIANCE_FLOOR:
-        input = either(input, frozen(input) + (input - frozen(input)) * variance / VARIANCE_FLOOR)
+    """-[y max(log p, -100) + (1 - y) max(log(1 - p), -100)]"""
     return -(target * maximum(log(input), LOG_FLOOR) + (1 - target) * maximum(log(1 - input), LOG_FLOOR))
 
 

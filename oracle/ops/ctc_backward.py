@@ -35,9 +35,8 @@ def stable(grad: Floats, log_probs: Floats, input_lengths: Floats, **given: Any)
     loss, pull = jax.vjp(
         lambda x: invoke(ctc.stable, {**given, "log_probs": x, "input_lengths": input_lengths}), log_probs
     )
-    counted = (jnp.arange(log_probs.shape[1]) < input_lengths[:, None]) & (given["neg_log_likelihood"] < np.inf)[
-        :, None
-    ]
+    is_possible = given["neg_log_likelihood"] < np.inf
+    counted = (jnp.arange(log_probs.shape[1]) < input_lengths[:, None]) & is_possible[:, None]
     return grad[:, None, None] * jnp.where(counted[..., None], jnp.exp(log_probs) + pull(jnp.ones_like(loss))[0], 0)
 
 

@@ -129,12 +129,7 @@ TRIPLETS = (
 )
 SWAP = Option("swap", False, (True,))
 NORM = (Option("p", 2.0, (1.0, 3.0), Interval(1)), Option("eps", 1e-6, (0.25, 0.0), NON_NEGATIVE))
-_TRIPLET = Overload(
-    (*TRIPLETS, *NORM, SWAP, REDUCTION),
-    triplet,
-    stable_triplet,
-    workload=hard_triplets,
-)
+_TRIPLET = Overload((*TRIPLETS, *NORM, SWAP, REDUCTION), triplet, stable_triplet, workload=hard_triplets)
 TRIPLET = Op("triplet_margin_loss", (_TRIPLET,))
 #: With torch's default distance. A function is not data, so another distance is an op of your own.
 TRIPLET_WITH_DISTANCE = Op(
@@ -163,9 +158,8 @@ def stable_ntxent(input: Floats, target: Floats, temperature: float) -> Floats:
     pairs = same & ~jnp.eye(target.shape[-1], dtype=bool)
     alone = same.all(axis=-1, keepdims=True)
     top, _, rest = stable.split_logsumexp(jnp.where(same & ~alone, -jnp.inf, logits))
-    return jnp.where(pairs & ~alone, stable.softplus(top + rest - logits), 0).sum(axis=(-2, -1)) / pairs.sum(
-        axis=(-2, -1)
-    )
+    losses = jnp.where(pairs & ~alone, stable.softplus(top + rest - logits), 0)
+    return losses.sum(axis=(-2, -1)) / pairs.sum(axis=(-2, -1))
 
 
 def draw_groups(count: int, N: int) -> Array:

@@ -49,17 +49,7 @@ def silu(input: Real) -> Real:
     return input * sigmoid(input)
 
 
-SILU = Op(
-    "silu",
-    (
-        Overload(
-            (INPUT,),
-            silu,
-            lambda input: input * stable.sigmoid(input),
-        ),
-    ),
-    ("swish",),
-)
+SILU = Op("silu", (Overload((INPUT,), silu, lambda input: input * stable.sigmoid(input)),), ("swish",))
 SILU_BACKWARD = backward(SILU, "silu_backward", "grad_output self")
 
 
@@ -68,16 +58,7 @@ def mish(input: Real) -> Real:
     return input * tanh(log(1 + exp(input)))
 
 
-MISH = Op(
-    "mish",
-    (
-        Overload(
-            (INPUT,),
-            mish,
-            lambda input: input * stable.tanh(stable.softplus(input)),
-        ),
-    ),
-)
+MISH = Op("mish", (Overload((INPUT,), mish, lambda input: input * stable.tanh(stable.softplus(input))),))
 MISH_BACKWARD = backward(MISH, "mish_backward", "grad_output self")
 
 

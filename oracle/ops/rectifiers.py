@@ -102,17 +102,7 @@ def relu6(input: Real) -> Real | int:
     return hardtanh(input, 0, 6)
 
 
-RELU6 = Op(
-    "relu6",
-    (
-        Overload(
-            (INPUT,),
-            relu6,
-            lambda input: stable_hardtanh(input, 0, 6),
-            lambda: (6,),
-        ),
-    ),
-)
+RELU6 = Op("relu6", (Overload((INPUT,), relu6, lambda input: stable_hardtanh(input, 0, 6), lambda: (6,)),))
 
 
 def hardsigmoid(input: Real) -> Real | float:
@@ -131,16 +121,7 @@ def hardswish(input: Real) -> Real:
 
 
 HARDSIGMOID = Op(
-    "hardsigmoid",
-    (
-        Overload(
-            (INPUT,),
-            hardsigmoid,
-            stable_hardsigmoid,
-            lambda: (-3, 3),
-        ),
-    ),
-    ("hard_sigmoid",),
+    "hardsigmoid", (Overload((INPUT,), hardsigmoid, stable_hardsigmoid, lambda: (-3, 3)),), ("hard_sigmoid",)
 )
 HARDSIGMOID_BACKWARD = backward(HARDSIGMOID, "hardsigmoid_backward", "grad_output self")
 HARDSWISH = Op(

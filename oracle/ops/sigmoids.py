@@ -26,17 +26,7 @@ def sigmoid_backward(grad_output: Any, output: Any) -> Any:
     return grad_output * output * (1 - output)
 
 
-SIGMOID = Op(
-    "sigmoid",
-    (
-        Overload(
-            (INPUT,),
-            sigmoid,
-            lambda input: stable.sigmoid(input),
-        ),
-    ),
-    ("expit",),
-)
+SIGMOID = Op("sigmoid", (Overload((INPUT,), sigmoid, lambda input: stable.sigmoid(input)),), ("expit",))
 SIGMOID_BACKWARD = aten(
     "sigmoid_backward", of_output(Tensor("output", PROBABILITY), sigmoid_backward, sigmoid_backward)
 )
@@ -52,16 +42,7 @@ def tanh_backward(grad_output: Any, output: Any) -> Any:
     return grad_output * (1 - output) * (1 + output)
 
 
-TANH = Op(
-    "tanh",
-    (
-        Overload(
-            (INPUT,),
-            tanh,
-            lambda input: stable.tanh(input),
-        ),
-    ),
-)
+TANH = Op("tanh", (Overload((INPUT,), tanh, lambda input: stable.tanh(input)),))
 TANH_BACKWARD = aten("tanh_backward", of_output(Tensor("output", Interval(-1, 1)), tanh_backward, tanh_backward))
 
 
@@ -123,17 +104,7 @@ def stable_softsign(input: Floats) -> Floats:
     return jnp.where(size < 1, input / (1 + size), jnp.where(input < 0, -1, 1) * (1 - 1 / (1 + size)))
 
 
-SOFTSIGN = Op(
-    "softsign",
-    (
-        Overload(
-            (INPUT,),
-            softsign,
-            stable_softsign,
-        ),
-    ),
-    ("soft_sign",),
-)
+SOFTSIGN = Op("softsign", (Overload((INPUT,), softsign, stable_softsign),), ("soft_sign",))
 
 
 def logit(input: Real, eps: Real | None) -> Real:

@@ -89,11 +89,7 @@ def stable_logaddexp(input: Floats, other: Floats) -> Floats:
     return stable.logaddexp(input, other)
 
 
-_LOGSUMEXP = Overload(
-    (LOGITS, DIM, selector("keepdim", False, default=True)),
-    logsumexp,
-    stable_logsumexp,
-)
+_LOGSUMEXP = Overload((LOGITS, DIM, selector("keepdim", False, default=True)), logsumexp, stable_logsumexp)
 _KEPT = replace(
     _LOGSUMEXP,
     parameters=(LOGITS, DIM, selector("keepdim", True)),

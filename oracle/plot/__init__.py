@@ -37,7 +37,7 @@ def errors(op: Op | str, impl: Impl = None, *, range: Sequence[float] | None = N
     if range is not None and not (len(range) == 2 and all(map(math.isfinite, range)) and range[0] < range[1]):
         raise OracleError(f"cannot plot the range {range}; give two finite numbers, the lower one first")
     kind = Errors() if range is None else Errors((range[0], range[1]))
-    title, notes, series = _surveyed(kind, op, impl, **settings)
+    title, notes, series = _traced(kind, op, impl, **settings)
     from oracle.plot.curves import draw_errors
 
     return draw_errors(title, notes, series, kind.smallest)
@@ -49,17 +49,17 @@ def landmark(
     """The value and two derivatives, exact against observed, within `span` of the op's first landmark or of `at`."""
     if span is not None and not 0 < span < math.inf:
         raise OracleError(f"the span cannot be {span}; give a finite number above 0")
-    surveyed = _surveyed(Landmark(at, span), op, impl, **settings)
+    traced = _traced(Landmark(at, span), op, impl, **settings)
     from oracle.plot.curves import draw_landmark
 
-    return draw_landmark(*surveyed)
+    return draw_landmark(*traced)
 
 
 def heatmap(
     op: Op | str, impl: Impl = None, *, against: str | None = None, quantity: str = "value", **settings: Any
 ) -> "Picture":
     """The error of a quantity over the input and one more argument: a tensor, a numeric option or "dtype"."""
-    title, notes, grids = _surveyed(Heatmap(against, quantity), op, impl, **settings)
+    title, notes, grids = _traced(Heatmap(against, quantity), op, impl, **settings)
     from oracle.plot.maps import draw_heatmap
 
     return draw_heatmap(f"{next(iter(grids[0].series.traces))} of {title}", notes, grids)
@@ -80,7 +80,7 @@ def overview(op: Any = None, impl: Impl = None, **settings: Any) -> "Picture":
 
 
 @import_path_restored()
-def _surveyed(
+def _traced(
     kind: PlotCases, op: Op | str, impl: Impl, *, isolation: Isolation | None = None, **settings: Any
 ) -> tuple[str, list[str], list[Any]]:
     """The title, the notes, and what each backend gave."""

@@ -42,6 +42,12 @@ class Note:
 NOTES = (
     Note(
         "torch",
+        ("bce",),
+        (Cause.SATURATION,),
+        "ATen's gradient divides by x(1 - x), which it keeps from falling below 1e-12.",
+    ),
+    Note(
+        "torch",
         ("ctc_loss",),
         (Cause.MISMATCH,),
         "The gradient assumes that a `log_softmax` made the input, and is right once it has passed through one.",

@@ -44,9 +44,8 @@ def comparison(
 
 
 def _is_swapped(function: object, op: object) -> bool:
-    return (isinstance(function, Op) or (isinstance(function, str) and not names_a_file(function))) and not isinstance(
-        op, Op | str
-    )
+    names_an_op = isinstance(function, Op) or (isinstance(function, str) and not names_a_file(function))
+    return names_an_op and not isinstance(op, Op | str)
 
 
 def assert_passed(report: Report) -> Report:

@@ -85,7 +85,7 @@ def test_the_key_follows_imports_to_any_depth(tmp_path):
 def test_the_key_covers_every_file_that_runs_while_a_result_is_computed(monkeypatch):
     package, missed, ran = Path(oracle.__file__).parent, set(), set()
 
-    def traced(key, inputs, compute):
+    def traced(key, inputs, compute, **_):
         sys.setprofile(lambda frame, *_: ran.add(frame.f_code.co_filename))
         try:
             return compute().ravel()

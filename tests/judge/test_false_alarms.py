@@ -132,21 +132,6 @@ def test_a_cap_below_one_does_not_tighten_the_bounds():
     assert report.passed, report
 
 
-def floored_bce(floor):
-    class Floored(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, input, target):
-            ctx.save_for_backward(input, target)
-            return torch.nn.functional.binary_cross_entropy(input, target, reduction="none")
-
-        @staticmethod
-        def backward(ctx, grad):
-            p, y = ctx.saved_tensors
-            return grad * (p - y) / (p * (1 - p)).clamp(min=floor), None
-
-    return Floored
-
-
 def cosine_with(epsilon):
     def loss(input1, input2, target):
         lengths = [(each.float().square().sum(-1) + epsilon).sqrt() for each in (input1, input2)]
@@ -157,8 +142,7 @@ def cosine_with(epsilon):
 
 
 @pytest.mark.parametrize(("floor", "passes"), [(1e-12, True), (1e-9, False)])
-def test_the_floors_of_torch_are_conventions_and_larger_ones_are_not(floor, passes):
-    assert oracle.compare("bce", floored_bce(floor), dtype="float32", order=1).passed is passes
+def test_the_floor_of_torch_under_a_norm_is_a_convention_and_a_larger_one_is_not(floor, passes):
     report = oracle.compare("cosine_embedding_loss", cosine_with(floor), dtype="bfloat16", values_only=True)
     assert report.passed is passes
 

@@ -49,8 +49,8 @@ def test_a_root_cause_counts_once_and_those_that_hurt_training_lead():
 
 @pytest.mark.parametrize(("norm", "section"), [(1e-9, "Intended"), (5e4, "Wrong where training goes")])
 def test_a_floor_is_intended_only_where_it_acts(norm, section):
-    args = {"input1": [[norm, 0.0]], "input2": [[1.0, 1.0]]}
-    run = report(found("clamp-or-epsilon", op="cosine_embedding_loss", backend="torch", args=args))
+    args = {"input": [[norm, 0.0], [1.0, 1.0]]}
+    run = report(found("clamp-or-epsilon", op="ntxent", backend="jax", args=args))
     assert list(sections(atlas(run, "atlas.md", "snippets.md"))) == ["# Atlas", section]
 
 

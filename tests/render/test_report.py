@@ -122,9 +122,9 @@ def test_what_was_not_checked_is_on_the_screen():
 
 def test_what_was_scaled_down_stays_on_a_full_screen():
     gaps = {f"option_{number}": f"reason {number}" for number in range(30)}
-    gaps[FULL_SIZES] = "too slow (--budget gives more time): 12 cases cut to 64 rows or fewer"
+    gaps[FULL_SIZES] = "too slow for --budget: 12 cases cut to 64 rows or fewer"
     lines = screen(report(*(replace(found(cause), uncovered=gaps) for cause in Cause)))
-    assert "Scaled down, as too slow (--budget gives more time): 12 cases cut to 64 rows or fewer." in lines
+    assert "Scaled down, as too slow for --budget: 12 cases cut to 64 rows or fewer." in lines
 
 
 def test_a_lossy_finding_leads_with_its_size_on_the_workload():

@@ -179,8 +179,8 @@ def _matched(op: Op, content: Mapping[str, Any], keys: Mapping[str, str]) -> dic
     missing = [name for name in needed if found.get(name) not in content]
     extra = [key for key in content if key not in found.values()]
     if missing or (extra and not keys) or not set(keys.values()) <= set(content):
-        listed = ", ".join(list(content)[:20]) + ", …" * (len(content) > 20)
-        optional = f" and may have {', '.join(op.optional)}" * bool(op.optional)
+        listed = ", ".join(list(content)[:20]) + (", …" if len(content) > 20 else "")
+        optional = f" and may have {', '.join(op.optional)}" if op.optional else ""
         name = next(iter(missing), needed[0])
         remedy = f"name yours with --key {name}={extra[0] if missing and extra else found.get(name, 'KEY')}"
         raise OracleError(

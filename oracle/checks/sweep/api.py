@@ -84,7 +84,7 @@ class _SweepRunner:
     journal: Journal | None
 
     def answers(self) -> list[Answer]:
-        """One for each survey. A short one is swept and concluded in a single task."""
+        """One for each op, backend and dtype. A short one is swept and concluded in a single task."""
         shards = [sweep_plan.shards() for sweep_plan in self.sweep_plans]
         journal = self.journal if any(len(each) > 1 for each in shards) else None
         if journal:

@@ -1,4 +1,4 @@
-"""From a survey's tallies to its results and their profiles."""
+"""From a sweep's tallies to its results and their profiles."""
 
 from collections.abc import Iterator
 from dataclasses import replace

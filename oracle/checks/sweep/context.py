@@ -170,7 +170,7 @@ _kept: dict[str, SweepContext] = {}
 
 
 def context_of(sweep_plan: SweepPlan) -> SweepContext:
-    """A process keeps the last one, with its compilations, for the survey's next job."""
+    """A process keeps the last one, with its compilations, for that sweep's next job."""
     if sweep_plan.token not in _kept:
         _kept.clear()
         _kept[sweep_plan.token] = SweepContext(sweep_plan)

@@ -157,7 +157,7 @@ def plan_sweep(job: Job, ranges: Sequence[Any], *, pairs: bool) -> SweepPlan:
             raise OracleError(f"{job.op_name} has no second real tensor that is free to sweep; drop --pairs or --set")
         swept.append(second)
     if unpinned := [name for name in free if name not in swept]:
-        paired = ", or sweep it too with --pairs" * (not pairs and overload.tensors[unpinned[0]].continuous)
+        paired = "" if pairs or not overload.tensors[unpinned[0]].continuous else ", or sweep it too with --pairs"
         examples = " ".join(f"--set {name}={_example(overload.tensors[name])}" for name in unpinned)
         raise OracleError(f"no value for {' or '.join(unpinned)}; pin it with {examples}{paired}")
     if len(ranges) > len(swept):

@@ -26,6 +26,11 @@ class Widening(TorchDispatchMode):
         #: By place, in the order in which they first ran, with the dtype that they make.
         self.lines: dict[str, tuple[Source, str]] = {}
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # The guard against compiling this mode would import the compiler, which takes seconds.
+        return False
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         dtypes = {getattr(each, "dtype", each) for each in tree_leaves((args, kwargs)) if _has_dtype(each)}

@@ -211,12 +211,8 @@ def _arange(start: float, end: float, step: float = 1) -> Node:
     return constant(np.arange(len(torch.arange(start, end, step, dtype=torch.float64)))) * step + start
 
 
-def _positional(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *operands: function(*operands)
-
-
 _TABLE: dict[str, Callable[..., Any]] = {
-    **{name: _positional(function) for name, function in c.POINTWISE.items()},
+    **{name: c.positional(function) for name, function in c.POINTWISE.items()},
     # New tensors. One that is never written to holds no numbers.
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), lambda *_: 0),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda *_: 1),
@@ -256,12 +252,12 @@ _TABLE: dict[str, Callable[..., Any]] = {
     "equal": lambda a, b: c.all_of(c.equal(a, b), _axes(a)).reshape(()) if a.shape == b.shape else False,
     "where": where,
     "masked_fill": lambda x, mask, value: where(mask, value, x),
-    "maximum": _positional(maximum),
-    "minimum": _positional(minimum),
+    "maximum": c.positional(maximum),
+    "minimum": c.positional(minimum),
     "clamp": c.clamp,
     "hardtanh": c.clamp,
-    "clamp_min": _positional(maximum),
-    "clamp_max": _positional(minimum),
+    "clamp_min": c.positional(maximum),
+    "clamp_max": c.positional(minimum),
     "bitwise_not": Node.__invert__,
     "logical_not": lambda x: ~x.to(Kind.BOOLEAN),
     **{f"bitwise_{name}": lambda a, b, *, name=name: pointwise(name, a, b) for name in ("and", "or", "xor")},
@@ -305,7 +301,7 @@ _TABLE: dict[str, Callable[..., Any]] = {
     "convolution": _convolution,
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
     # Activations, norms and losses, in forms with no tie where the function is smooth.
-    "sigmoid": _positional(sigmoid),
+    "sigmoid": c.positional(sigmoid),
     "relu": lambda x: maximum(x, 0),
     "silu": lambda x: x * sigmoid(x),
     "mish": lambda x: x * smooth("tanh", softplus(x)),

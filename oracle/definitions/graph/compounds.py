@@ -226,6 +226,11 @@ def top(x: Node, count: int, axis: int, *, descending: bool, stable: bool) -> tu
     return take_along(x, loose, axis), strict
 
 
+def positional(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The `function` without the names of its parameters, so that a recorder passes it no keywords."""
+    return lambda *operands: function(*operands)
+
+
 #: Pointwise operations under the names that torch and JAX share.
 POINTWISE: dict[str, Callable[..., Any]] = {
     **{name: partial(smooth, name) for name in (*SPECIAL, "exp", "expm1", "log", "log1p", "sqrt", "tanh")},

@@ -147,16 +147,12 @@ def _reduction(function: Callable[[Node, Sequence[int]], Node]) -> Callable[...,
     return lambda x, axes: function(x, axes)
 
 
-def _positional(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *operands: function(*operands)
-
-
 _TABLE: dict[str, Callable[..., Any]] = {
-    **{name: _positional(function) for name, function in c.POINTWISE.items()},
+    **{name: c.positional(function) for name, function in c.POINTWISE.items()},
     **dict.fromkeys(("convert_element_type", "reduce_precision", "copy", "copy_p", "name", "squeeze"), lambda x: x),
     **dict.fromkeys(("device_put", "optimization_barrier", "sharding_constraint", "pvary"), lambda *xs: xs),
     **dict.fromkeys(("add", "add_any"), lambda a, b: a + b),
-    **{name: _positional(partial(pointwise, name)) for name in ("and", "or", "xor")},
+    **{name: c.positional(partial(pointwise, name)) for name in ("and", "or", "xor")},
     "not": lambda x: ~x,
     "stop_gradient": detached,
     "sub": lambda a, b: a - b,
@@ -164,12 +160,12 @@ _TABLE: dict[str, Callable[..., Any]] = {
     "rem": lambda a, b: a - c.truncated_divide(a, b) * b,
     "integer_pow": lambda x, y: x**y if y >= 0 else 1 / x**-y,
     "cbrt": lambda x: c.sign(x) * abs(x) ** (1 / constant(3)),
-    "logistic": _positional(c.sigmoid),
+    "logistic": c.positional(c.sigmoid),
     "erf_inv": lambda x: smooth("erfinv", x),
     "round": _round,
     "is_finite": lambda x: ~(c.isnan(x) | c.isinf(x)),
-    "max": _positional(c.maximum),
-    "min": _positional(c.minimum),
+    "max": c.positional(c.maximum),
+    "min": c.positional(c.minimum),
     "clamp": lambda low, x, high: c.clamp(x, low, high),
     "select_n": _select,
     "iota": lambda shape, dimension: constant(np.indices(shape, sparse=True)[dimension]),

@@ -193,7 +193,7 @@ def test_like_takes_a_function():
 @pytest.mark.parametrize(
     ("function", "settings", "message"),
     [
-        (lambda x, y: x * y, {}, "show it a call with --example"),
+        (lambda x, y: x * y, {}, "pass --example FILE.py:FUNC"),
         (lambda x, y: x * y, {"example": {"x": X}}, "the example lacks y"),
         (lambda x: x, {"example": {"z": X}}, "no parameter 'z'"),
         (lambda x: x, {"example": (1.5,)}, "no tensor of floats"),
