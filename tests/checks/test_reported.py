@@ -77,7 +77,7 @@ def test_a_common_offset_that_a_float32_rounding_explains_is_not_wrong():
 
 @cache
 def compared(op, backend, dtype, values_only):
-    return oracle.compare(op, backend=backend, dtype=dtype, values_only=values_only)
+    return oracle.compare(op, backend=backend, dtype=dtype, values_only=values_only, order=1)
 
 
 @pytest.mark.parametrize(("row", "backend", "verdict", "sign", "position"), OFF)

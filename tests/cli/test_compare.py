@@ -53,7 +53,7 @@ def test_torch_and_jax_pass_on_one_screen_with_many_points(default_run):
 @pytest.mark.parametrize("function", ["in_torch", "in_jax"])
 def test_abs_formulation_is_wrong_at_logit_zero(function, tmp_path):
     (tmp_path / "losses.py").write_text(ABS_FORMS)
-    flags = ["--impl", f"losses.py:{function}", "--dtype", "float32", "--json", "-"]
+    flags = ["--impl", f"losses.py:{function}", "--dtype", "float32", "--order", "1", "--json", "-"]
     ran = command("-m", "oracle", "compare", "bce_with_logits", *flags, cwd=tmp_path)
     assert ran.returncode == 1
     (result,) = [each for each in json.loads(ran.stdout)["results"] if each["quantity"] == "grad:input"]

@@ -1,6 +1,6 @@
 """Every faulty specimen is caught for the right reason, and no correct one is flagged.
 
-By default a fixed quarter of them runs, in one dtype, as all take ten CPU-minutes. The seed varies by op, so that an
+By default a fixed eighth of them runs, in one dtype, as all take 15 CPU-minutes. The seed varies by op, so that an
 op's specimens share their exact results. ZOO_SEEDS=0,1,2 runs every specimen on each of those seeds, and the correct
 ones in every dtype.
 """
@@ -27,7 +27,7 @@ def runs(specimens):
     return [
         pytest.param(each, seed, id=f"{each}-{seed}")
         for each in specimens
-        if SEEDS or zlib.crc32(str(each).encode()) % 4 == 0
+        if SEEDS or zlib.crc32(str(each).encode()) % 8 == 0
         for seed in SEEDS or [zlib.crc32(each.op.encode()) % 3]
     ]
 

@@ -3,7 +3,8 @@
 import contextlib
 import linecache
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cache
 from types import CodeType
 
 import numpy as np
@@ -13,7 +14,7 @@ from oracle.adapters.framework import Call
 from oracle.cases.plan import Plan
 from oracle.definitions.blame import suspects
 from oracle.definitions.blame.replay import Replay
-from oracle.definitions.blame.rewriting import Editor, Mend
+from oracle.definitions.blame.rewriting import Editor, Finder, Mend, functions_of
 from oracle.definitions.blame.suspects import Suspect
 from oracle.definitions.graph.source import Source, entries_noted
 from oracle.errors import OracleError
@@ -48,6 +49,8 @@ class Blamer:
 
     #: If the op is a function and the implementation is another: its name, and what makes its adapter.
     definition: tuple[str, Callable[[], Adapter | None]] | None = None
+    #: Each search goes through the whole heap, so one check makes it only once for a function.
+    find: Finder = field(default_factory=lambda: cache(functions_of))
 
     def __call__(self, witness: Graded, grader: Grader) -> Blame | None:
         """The blame for the `witness` that the `grader` judged, or None if there is nothing to say."""
@@ -57,7 +60,7 @@ class Blamer:
             return _narrow_line(witness, grader)
         theirs = self.definition and self.definition[1]()
         try:
-            blame = _Inquiry(witness, grader, theirs).blame()
+            blame = _Inquiry(witness, grader, theirs, self.find).blame()
         # The replay runs faulty code on unusual numbers. Whatever that raises, the finding stands without its line.
         except Exception:
             blame = None
@@ -117,8 +120,9 @@ def _is_far_off(numbers: Numbers) -> bool:
 
 
 class _Inquiry:
-    def __init__(self, witness: Graded, grader: Grader, definition: Adapter | None) -> None:
+    def __init__(self, witness: Graded, grader: Grader, definition: Adapter | None, find: Finder) -> None:
         assert witness.numbers is not None
+        self._find = find
         self._witness, self._numbers, self._grader, self._definition = witness, witness.numbers, grader, definition
 
     def blame(self) -> Blame | None:
@@ -244,7 +248,7 @@ class _Inquiry:
             return all(each.numbers and not _is_far_off(each.numbers) for each in results.values())
 
         with contextlib.suppress(LookupError):
-            editor = Editor(source, adapter.framework.package)
+            editor = Editor(source, adapter.framework.package, self._find)
             if not is_mendable:
                 return editor.other_default(is_gone)
             is_narrow = self._witness.case.dtype.numpy.itemsize <= 2

@@ -19,6 +19,7 @@ from oracle.definitions.graph.source import Source, nested
 #: So many rewrites are run for one finding.
 _MOST_TRIALS = 8
 _UPCAST = "_oracle_upcast"
+Finder = Callable[[CodeType], list[FunctionType]]
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,10 @@ def functions_of(code: CodeType) -> list[FunctionType]:
 class Editor:
     """The function in which a `source` lies, as code of the `framework`."""
 
-    def __init__(self, source: Source, framework: str) -> None:
-        """Raises `LookupError` if the function or its text is not to be found."""
+    def __init__(self, source: Source, framework: str, find: Finder) -> None:
+        """`find` is `functions_of`. Raises `LookupError` if the function or its text is not to be found."""
         self._source, self._framework, code = source, framework, source.maker or source.code
-        self._functions = functions_of(code)
+        self._functions = find(code)
         try:
             self._tree = _around("".join(linecache.getlines(code.co_filename)), source.span[0])
         except SyntaxError as error:

@@ -42,7 +42,7 @@ def flat_log_softmax(mended):
                 x = x.contiguous()
             # The buffer is addressed as a packed block of outer, class and inner indices.
             dim %= x.ndim
-            outer, classes, inner = math.prod(x.shape[:dim]), x.shape[dim], math.prod(x.shape[dim + 1:])
+            outer, classes, inner = math.prod(x.shape[:dim]), x.shape[dim], math.prod(x.shape[dim + 1 :])
             block = x.as_strided((outer, classes, inner), (classes * inner, inner, 1)).float()
             block = block - block.amax(1, keepdim=True)
             logp = block - block.exp().sum(1, keepdim=True).log()
@@ -52,7 +52,7 @@ def flat_log_softmax(mended):
         @staticmethod
         @once_differentiable
         def backward(ctx, dy):
-            logp, = ctx.saved_tensors
+            (logp,) = ctx.saved_tensors
             block = dy.float().reshape(logp.shape)
             return (block - logp.exp() * block.sum(1, keepdim=True)).reshape(dy.shape).to(dy.dtype), None
 
@@ -201,7 +201,7 @@ def piecewise_hardswish(mended):
         @staticmethod
         @once_differentiable
         def backward(ctx, dy):
-            x, = ctx.saved_tensors
+            (x,) = ctx.saved_tensors
             return torch.where(x <= -3, 0.0, torch.where(x < 3, dy * (x * third + 0.5), dy))
 
     def kernel(input):
@@ -224,7 +224,7 @@ def thresholded_mish(mended):
         @staticmethod
         @once_differentiable
         def backward(ctx, dy):
-            x, = ctx.saved_tensors
+            (x,) = ctx.saved_tensors
             gate = torch.tanh(softplus(x))
             return dy * (gate + x * ((1 - gate * gate) * torch.sigmoid(x)))
 
@@ -235,42 +235,117 @@ def thresholded_mish(mended):
 
 
 def _pair(factory, op, dtype, order, limits, fault, source):
-    return dict(name=factory.__name__, op=op, dtype=dtype, order=order, limits=limits, fault=fault, source=source,
-                sound=factory(True), faulty=factory(False))
+    return {
+        "name": factory.__name__,
+        "op": op,
+        "dtype": dtype,
+        "order": order,
+        "limits": limits,
+        "fault": fault,
+        "source": source,
+        "sound": factory(True),
+        "faulty": factory(False),
+    }
 
 
 KERNELS = [
-    _pair(online_softmax, "softmax", "bfloat16", 1, {"nonempty": True, "ndim": [2, 3]},
-          "A row whose first tile is wholly masked subtracts minus infinity from itself and comes out as NaN.",
-          "flagos-ai/FlagGems, PR 330"),
-    _pair(flat_log_softmax, "log_softmax", "bfloat16", 1, {"nonempty": True},
-          "The forward pass ignores the strides of its input, so a transposed or sliced tensor is misread.",
-          "flagos-ai/Torch-FL, issue 171"),
-    _pair(shifted_softmax, "softmax", "float32", 2, {"nonempty": True},
-          "The running maximum starts at zero, so a row of very negative logits underflows to zero over zero.",
-          "FluxML/NNlib.jl, PR 43"),
-    _pair(erf_gelu, "gelu", "bfloat16", 2, {"range": [-1e15, 1e15]},
-          "One plus erf is formed in bfloat16, which cancels and ruins the outputs for inputs below about minus two.",
-          "NVIDIA/TileGym, PR 197"),
-    _pair(exp_form_geglu, "geglu", "float16", 1, {},
-          "The tanh is built from an unclamped exponential, so a gate above about ten gives NaN in tanh mode.",
-          "intel/llm-scaler, PR 484"),
-    _pair(two_ramp_relu6, "relu6", "float16", 2, {},
-          "The result is a difference of two ramps, which cancels to a value other than six for inputs past 8192.",
-          "tinygrad/tinygrad, PR 18028"),
-    _pair(fused_logaddexp, "logaddexp", "float32", 2, {},
-          "The backward pass holds an exponential that overflows, so second derivatives are NaN for distant inputs.",
-          "pytorch/pytorch, PR 196787"),
-    _pair(cached_gate_silu, "silu", "float32", 2, {"range": [-1e30, 1e30]},
-          "The backward pass uses a saved intermediate that is outside the graph, so second derivatives are wrong.",
-          "pytorch/pytorch, issue 58509"),
-    _pair(output_gated_elu, "elu", "float32", 1, {},
-          "The backward pass picks its branch from the sign of the output, which is wrong for a negative alpha.",
-          "pytorch/pytorch, issue 47671"),
-    _pair(piecewise_hardswish, "hardswish", "float32", 1, {},
-          "The backward pass uses 0.3333 for one third, which is about a thousand float32 roundings off.",
-          "tenstorrent/tt-metal, issue 55291"),
-    _pair(thresholded_mish, "mish", "float32", 1, {},
-          "The softplus adds one before taking the log, so the negative tail loses its digits and then becomes zero.",
-          "AlexeyAB/darknet, issue 5452"),
+    _pair(
+        online_softmax,
+        "softmax",
+        "bfloat16",
+        1,
+        {"nonempty": True, "ndim": [2, 3]},
+        "A row whose first tile is wholly masked subtracts minus infinity from itself and comes out as NaN.",
+        "flagos-ai/FlagGems, PR 330",
+    ),
+    _pair(
+        flat_log_softmax,
+        "log_softmax",
+        "bfloat16",
+        1,
+        {"nonempty": True},
+        "The forward pass ignores the strides of its input, so a transposed or sliced tensor is misread.",
+        "flagos-ai/Torch-FL, issue 171",
+    ),
+    _pair(
+        shifted_softmax,
+        "softmax",
+        "float32",
+        2,
+        {"nonempty": True},
+        "The running maximum starts at zero, so a row of very negative logits underflows to zero over zero.",
+        "FluxML/NNlib.jl, PR 43",
+    ),
+    _pair(
+        erf_gelu,
+        "gelu",
+        "bfloat16",
+        2,
+        {"range": [-1e15, 1e15]},
+        "One plus erf is formed in bfloat16, which cancels and ruins the outputs for inputs below about minus two.",
+        "NVIDIA/TileGym, PR 197",
+    ),
+    _pair(
+        exp_form_geglu,
+        "geglu",
+        "float16",
+        1,
+        {},
+        "The tanh is built from an unclamped exponential, so a gate above about ten gives NaN in tanh mode.",
+        "intel/llm-scaler, PR 484",
+    ),
+    _pair(
+        two_ramp_relu6,
+        "relu6",
+        "float16",
+        2,
+        {},
+        "The result is a difference of two ramps, which cancels to a value other than six for inputs past 8192.",
+        "tinygrad/tinygrad, PR 18028",
+    ),
+    _pair(
+        fused_logaddexp,
+        "logaddexp",
+        "float32",
+        2,
+        {},
+        "The backward pass holds an exponential that overflows, so second derivatives are NaN for distant inputs.",
+        "pytorch/pytorch, PR 196787",
+    ),
+    _pair(
+        cached_gate_silu,
+        "silu",
+        "float32",
+        2,
+        {"range": [-1e30, 1e30]},
+        "The backward pass uses a saved intermediate that is outside the graph, so second derivatives are wrong.",
+        "pytorch/pytorch, issue 58509",
+    ),
+    _pair(
+        output_gated_elu,
+        "elu",
+        "float32",
+        1,
+        {},
+        "The backward pass picks its branch from the sign of the output, which is wrong for a negative alpha.",
+        "pytorch/pytorch, issue 47671",
+    ),
+    _pair(
+        piecewise_hardswish,
+        "hardswish",
+        "float32",
+        1,
+        {},
+        "The backward pass uses 0.3333 for one third, which is about a thousand float32 roundings off.",
+        "tenstorrent/tt-metal, issue 55291",
+    ),
+    _pair(
+        thresholded_mish,
+        "mish",
+        "float32",
+        1,
+        {},
+        "The softplus adds one before taking the log, so the negative tail loses its digits and then becomes zero.",
+        "AlexeyAB/darknet, issue 5452",
+    ),
 ]

@@ -152,33 +152,78 @@ def logistic_margin(input, target, reduction="mean"):
 
 
 def _pair(factory, op, dtype, order, limits, fault, source):
-    return dict(name=factory.__name__, op=op, dtype=dtype, order=order, limits=limits, fault=fault, source=source,
-                sound=factory(True), faulty=factory(False))
+    return {
+        "name": factory.__name__,
+        "op": op,
+        "dtype": dtype,
+        "order": order,
+        "limits": limits,
+        "fault": fault,
+        "source": source,
+        "sound": factory(True),
+        "faulty": factory(False),
+    }
 
 
 def _sound(kernel, op, dtype, order, limits):
-    return dict(name=kernel.__name__, op=op, dtype=dtype, order=order, limits=limits, sound=kernel)
+    return {"name": kernel.__name__, "op": op, "dtype": dtype, "order": order, "limits": limits, "sound": kernel}
 
 
 KERNELS = [
-    _pair(distill_kl, "kl_div", "bfloat16", 2, {"frozen": "target"},
-          "A target probability of zero is multiplied by its own logarithm, which makes the loss NaN.",
-          "google-deepmind/optax, PR 473"),
-    _pair(select_celu, "celu", "bfloat16", 2, {},
-          "The unselected exponential branch overflows for a large positive input and makes its gradient NaN.",
-          "jax-ml/jax, issue 9873"),
-    _pair(regression_log_cosh, "log_cosh", "bfloat16", 2, {},
-          "The hyperbolic function is evaluated directly, so a residual above about 89 gives an infinite loss.",
-          "Lightning-AI/torchmetrics, issue 3488"),
-    _pair(rescaled_rms_norm, "rms_norm", "float32", 2, {"range": [-1e30, 1e30]},
-          "Epsilon is added after the row is divided by its largest entry, which inflates it on rows with a spike.",
-          "apple/coremltools, issue 2821"),
-    _pair(normaliser_log_softmax, "log_softmax", "float32", 2, {"nonempty": True},
-          "The log of the sum is added to the maximum before it is subtracted, so large logits round it away.",
-          "ml-explore/mlx, PR 4169"),
-    _pair(tempered_softplus, "softplus", "float32", 2, {},
-          "The threshold is compared with the input alone, so a small beta switches to the linear piece too early.",
-          "brainpy/BrainPy, PR 581"),
+    _pair(
+        distill_kl,
+        "kl_div",
+        "bfloat16",
+        2,
+        {"frozen": "target"},
+        "A target probability of zero is multiplied by its own logarithm, which makes the loss NaN.",
+        "google-deepmind/optax, PR 473",
+    ),
+    _pair(
+        select_celu,
+        "celu",
+        "bfloat16",
+        2,
+        {},
+        "The unselected exponential branch overflows for a large positive input and makes its gradient NaN.",
+        "jax-ml/jax, issue 9873",
+    ),
+    _pair(
+        regression_log_cosh,
+        "log_cosh",
+        "bfloat16",
+        2,
+        {},
+        "The hyperbolic function is evaluated directly, so a residual above about 89 gives an infinite loss.",
+        "Lightning-AI/torchmetrics, issue 3488",
+    ),
+    _pair(
+        rescaled_rms_norm,
+        "rms_norm",
+        "float32",
+        2,
+        {"range": [-1e30, 1e30]},
+        "Epsilon is added after the row is divided by its largest entry, which inflates it on rows with a spike.",
+        "apple/coremltools, issue 2821",
+    ),
+    _pair(
+        normaliser_log_softmax,
+        "log_softmax",
+        "float32",
+        2,
+        {"nonempty": True},
+        "The log of the sum is added to the maximum before it is subtracted, so large logits round it away.",
+        "ml-explore/mlx, PR 4169",
+    ),
+    _pair(
+        tempered_softplus,
+        "softplus",
+        "float32",
+        2,
+        {},
+        "The threshold is compared with the input alone, so a small beta switches to the linear piece too early.",
+        "brainpy/BrainPy, PR 581",
+    ),
     _sound(vjp_token_log_probs, "token_log_probs", "bfloat16", 1, {"ndim": 2}),
     _sound(module_layer_norm, "layer_norm", "bfloat16", 2, {"range": [-1e9, 1e9]}),
     _sound(vjp_softmax, "softmax", "float32", 1, {"nonempty": True}),

@@ -156,30 +156,75 @@ def row_block_layer_norm(mended):
 
 
 def _pair(factory, op, dtype, order, limits, fault, source):
-    return dict(name=factory.__name__, op=op, dtype=dtype, order=order, limits=limits, fault=fault, source=source,
-                sound=factory(True), faulty=factory(False))
+    return {
+        "name": factory.__name__,
+        "op": op,
+        "dtype": dtype,
+        "order": order,
+        "limits": limits,
+        "fault": fault,
+        "source": source,
+        "sound": factory(True),
+        "faulty": factory(False),
+    }
 
 
 # The sum of squares is held in float32, which bounds the magnitude of the input.
 _SQUARES = {"range": [-1e15, 1e15]}
 
 KERNELS = [
-    _pair(lean_rms_norm, "rms_norm", "bfloat16", 1, dict(_SQUARES),
-          "The input gradient is written over the incoming gradient, which a residual branch may still need.",
-          "linkedin/Liger-Kernel, PR 376"),
-    _pair(row_pointer_rms_norm, "rms_norm", "bfloat16", 1, dict(_SQUARES),
-          "The backward pass reads the incoming gradient as if its columns were adjacent in memory.",
-          "unslothai/unsloth, PR 10617"),
-    _pair(plain_half_rms_norm, "rms_norm", "float16", 2, {},
-          "The input is squared in float16, so one activation of 256 or more turns its whole row to zero.",
-          "pytorch/pytorch, PR 134106"),
-    _pair(one_block_layer_norm, "layer_norm", "bfloat16", 1, dict(_SQUARES, max_width=65536),
-          "When the width is not a power of two, each padding lane adds the squared mean to the variance.",
-          "unslothai/unsloth, PR 1867"),
-    _pair(moments_layer_norm, "layer_norm", "float32", 2, {"range": [-1e9, 1e9]},
-          "The variance is the mean square less the squared mean, which cancels on rows with a large mean.",
-          "microsoft/onnxruntime, issue 28463"),
-    _pair(row_block_layer_norm, "layer_norm", "float32", 1, dict(_SQUARES),
-          "The partial sums are counted by floor division, so the weight and bias gradients lose a last short block.",
-          "BobMcDear/attorch, issue 18"),
+    _pair(
+        lean_rms_norm,
+        "rms_norm",
+        "bfloat16",
+        1,
+        dict(_SQUARES),
+        "The input gradient is written over the incoming gradient, which a residual branch may still need.",
+        "linkedin/Liger-Kernel, PR 376",
+    ),
+    _pair(
+        row_pointer_rms_norm,
+        "rms_norm",
+        "bfloat16",
+        1,
+        dict(_SQUARES),
+        "The backward pass reads the incoming gradient as if its columns were adjacent in memory.",
+        "unslothai/unsloth, PR 10617",
+    ),
+    _pair(
+        plain_half_rms_norm,
+        "rms_norm",
+        "float16",
+        2,
+        {},
+        "The input is squared in float16, so one activation of 256 or more turns its whole row to zero.",
+        "pytorch/pytorch, PR 134106",
+    ),
+    _pair(
+        one_block_layer_norm,
+        "layer_norm",
+        "bfloat16",
+        1,
+        dict(_SQUARES, max_width=65536),
+        "When the width is not a power of two, each padding lane adds the squared mean to the variance.",
+        "unslothai/unsloth, PR 1867",
+    ),
+    _pair(
+        moments_layer_norm,
+        "layer_norm",
+        "float32",
+        2,
+        {"range": [-1e9, 1e9]},
+        "The variance is the mean square less the squared mean, which cancels on rows with a large mean.",
+        "microsoft/onnxruntime, issue 28463",
+    ),
+    _pair(
+        row_block_layer_norm,
+        "layer_norm",
+        "float32",
+        1,
+        dict(_SQUARES),
+        "The partial sums are counted by floor division, so the weight and bias gradients lose a last short block.",
+        "BobMcDear/attorch, issue 18",
+    ),
 ]

@@ -73,7 +73,7 @@ def box_smooth_l1(mended):
         @staticmethod
         @once_differentiable
         def backward(ctx, dloss):
-            gap, = ctx.saved_tensors
+            (gap,) = ctx.saved_tensors
             if mended and ctx.beta == 0:
                 return dloss * gap.sign(), None
             return dloss * torch.where(gap.abs() > ctx.beta, gap.sign(), gap / ctx.beta), None
@@ -160,36 +160,90 @@ def euclidean_triplet(mended):
 
 
 def _pair(factory, op, order, limits, fault, source):
-    return dict(name=factory.__name__, op=op, dtype="float32", order=order, limits=limits, fault=fault, source=source,
-                sound=factory(True), faulty=factory(False))
+    return {
+        "name": factory.__name__,
+        "op": op,
+        "dtype": "float32",
+        "order": order,
+        "limits": limits,
+        "fault": fault,
+        "source": source,
+        "sound": factory(True),
+        "faulty": factory(False),
+    }
 
 
 KERNELS = [
-    _pair(hinge_form_bce, "bce_with_logits", 2, {},
-          "The slopes of clamp and abs do not add up at zero, so a logit of exactly zero gets the wrong gradient.",
-          "pytorch/pytorch, PR 2195"),
-    _pair(class_balanced_bce, "bce_with_logits", 2, {},
-          "The positive weight scales only the logarithmic tail, so negative logits are under-weighted.",
-          "PaddlePaddle/Paddle, PR 65859"),
-    _pair(weighted_multi_margin, "multi_margin_loss", 1, {},
-          "The class weight is applied before the power, so it is squared when p is two.",
-          "PaddlePaddle/Paddle, PR 73739"),
-    _pair(stirling_poisson, "poisson_nll_loss", 2, {"frozen": "target"},
-          "The Stirling term is kept where the term exceeds one, instead of where the target does.",
-          "PaddlePaddle/Paddle, issue 56733"),
-    _pair(box_smooth_l1, "smooth_l1_loss", 1, {},
-          "With a beta of zero, an input equal to its target gets zero over zero as its gradient.",
-          "pytorch/pytorch, issue 96813"),
-    _pair(fused_mse, "mse_loss", 1, {},
-          "A target that requires a gradient is silently given zeros.",
-          "pytorch/pytorch, PR 3876"),
-    _pair(guarded_cosine, "cosine_similarity", 1, {"range": [-1e15, 1e15]},
-          "A guard on the product of the lengths reports zero for any two vectors shorter than about 3e-4.",
-          "cyberlife-coder/VelesDB, issue 2103"),
-    _pair(fused_cosine_embedding, "cosine_embedding_loss", 1, {"range": [-1e15, 1e15], "frozen": "target"},
-          "A dissimilar pair that is already below the margin still gets a gradient.",
-          "torch/nn, PR 169"),
-    _pair(euclidean_triplet, "triplet_margin_loss", 1, {"range": [-1e15, 1e15]},
-          "The distance is a bare square root, so an anchor equal to its positive makes the gradients NaN.",
-          "tensorflow/tensorflow, issue 30199"),
+    _pair(
+        hinge_form_bce,
+        "bce_with_logits",
+        2,
+        {},
+        "The slopes of clamp and abs do not add up at zero, so a logit of exactly zero gets the wrong gradient.",
+        "pytorch/pytorch, PR 2195",
+    ),
+    _pair(
+        class_balanced_bce,
+        "bce_with_logits",
+        2,
+        {},
+        "The positive weight scales only the logarithmic tail, so negative logits are under-weighted.",
+        "PaddlePaddle/Paddle, PR 65859",
+    ),
+    _pair(
+        weighted_multi_margin,
+        "multi_margin_loss",
+        1,
+        {},
+        "The class weight is applied before the power, so it is squared when p is two.",
+        "PaddlePaddle/Paddle, PR 73739",
+    ),
+    _pair(
+        stirling_poisson,
+        "poisson_nll_loss",
+        2,
+        {"frozen": "target"},
+        "The Stirling term is kept where the term exceeds one, instead of where the target does.",
+        "PaddlePaddle/Paddle, issue 56733",
+    ),
+    _pair(
+        box_smooth_l1,
+        "smooth_l1_loss",
+        1,
+        {},
+        "With a beta of zero, an input equal to its target gets zero over zero as its gradient.",
+        "pytorch/pytorch, issue 96813",
+    ),
+    _pair(
+        fused_mse,
+        "mse_loss",
+        1,
+        {},
+        "A target that requires a gradient is silently given zeros.",
+        "pytorch/pytorch, PR 3876",
+    ),
+    _pair(
+        guarded_cosine,
+        "cosine_similarity",
+        1,
+        {"range": [-1e15, 1e15]},
+        "A guard on the product of the lengths reports zero for any two vectors shorter than about 3e-4.",
+        "cyberlife-coder/VelesDB, issue 2103",
+    ),
+    _pair(
+        fused_cosine_embedding,
+        "cosine_embedding_loss",
+        1,
+        {"range": [-1e15, 1e15], "frozen": "target"},
+        "A dissimilar pair that is already below the margin still gets a gradient.",
+        "torch/nn, PR 169",
+    ),
+    _pair(
+        euclidean_triplet,
+        "triplet_margin_loss",
+        1,
+        {"range": [-1e15, 1e15]},
+        "The distance is a bare square root, so an anchor equal to its positive makes the gradients NaN.",
+        "tensorflow/tensorflow, issue 30199",
+    ),
 ]

@@ -152,7 +152,7 @@ class _VocabTiledHead(torch.autograd.Function):
     @staticmethod
     def tiles(hidden, weight, target):
         for start in range(0, weight.shape[0], _VocabTiledHead.TILE):
-            rows = weight[start:start + _VocabTiledHead.TILE].float()
+            rows = weight[start : start + _VocabTiledHead.TILE].float()
             yield rows, hidden @ rows.T, torch.arange(start, start + rows.shape[0]) == target[:, None]
 
     @staticmethod
@@ -198,7 +198,7 @@ class _TeacherKl(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx, grad):
-        teacher, = ctx.saved_tensors
+        (teacher,) = ctx.saved_tensors
         mass = teacher.float().exp() if ctx.log_target else teacher.float()
         return (-mass * grad).to(teacher.dtype), None, None
 
@@ -253,7 +253,7 @@ class _Entropy(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx, grad):
-        logits, = ctx.saved_tensors
+        (logits,) = ctx.saved_tensors
         probs, gap, expected, _ = _Entropy.parts(logits)
         return (probs * (expected - gap) * grad.unsqueeze(-1)).to(logits.dtype)
 
@@ -285,7 +285,7 @@ def probability_bce(input, target, weight=None, reduction="mean"):
 
 
 def _sound(kernel, op, dtype, order, limits):
-    return dict(name=kernel.__name__, op=op, dtype=dtype, order=order, limits=limits, sound=kernel)
+    return {"name": kernel.__name__, "op": op, "dtype": dtype, "order": order, "limits": limits, "sound": kernel}
 
 
 KERNELS = [

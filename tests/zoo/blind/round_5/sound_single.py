@@ -143,7 +143,7 @@ class _Selu(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        x, = ctx.saved_tensors
+        (x,) = ctx.saved_tensors
         return grad * (_Selu.SCALE * torch.where(x > 0, 1.0, _Selu.ALPHA * torch.where(x < 0, x, 0.0).exp()))
 
 
@@ -165,7 +165,7 @@ class _BitMaskLeakyRelu(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         bits = (ctx.saved_tensors[0].unsqueeze(1) >> torch.arange(8, dtype=torch.uint8)) & 1
-        positive = bits.reshape(-1)[:grad.numel()].reshape(grad.shape).bool()
+        positive = bits.reshape(-1)[: grad.numel()].reshape(grad.shape).bool()
         return torch.where(positive, grad, grad * ctx.slope), None
 
 
@@ -174,7 +174,7 @@ def bit_mask_leaky_relu(input, negative_slope=0.01):
 
 
 def _sound(kernel, op, order, limits):
-    return dict(name=kernel.__name__, op=op, dtype="float32", order=order, limits=limits, sound=kernel)
+    return {"name": kernel.__name__, "op": op, "dtype": "float32", "order": order, "limits": limits, "sound": kernel}
 
 
 KERNELS = [
@@ -185,8 +185,12 @@ KERNELS = [
     _sound(tagging_loss, "multilabel_soft_margin_loss", 2, {"ndim": [1, 2]}),
     _sound(pairwise_ranking, "margin_ranking_loss", 1, {"frozen": "target"}),
     _sound(contrastive_hinge, "hinge_embedding_loss", 2, {"frozen": "target"}),
-    _sound(buffer_reusing_cross_entropy, "cross_entropy", 1,
-           {"ndim": 2, "form": "indices", "contiguous": True, "overwrites": True, "single_backward": True}),
+    _sound(
+        buffer_reusing_cross_entropy,
+        "cross_entropy",
+        1,
+        {"ndim": 2, "form": "indices", "contiguous": True, "overwrites": True, "single_backward": True},
+    ),
     _sound(self_normalising_selu, "selu", 2, {}),
     _sound(bit_mask_leaky_relu, "leaky_relu", 2, {}),
 ]

@@ -86,10 +86,10 @@ def _head_pass(hidden, weight, target, size, accumulator):
     dw = torch.zeros(weight.shape, dtype=accumulator)
     losses = []
     for start in range(0, hidden.shape[0], size):
-        h = hidden[start:start + size].float()
-        loss, grad = _rows_loss_and_grad(h @ w.T, target[start:start + size])
+        h = hidden[start : start + size].float()
+        loss, grad = _rows_loss_and_grad(h @ w.T, target[start : start + size])
         grad /= count.clamp(min=1)
-        dh[start:start + size] = grad @ w
+        dh[start : start + size] = grad @ w
         dw += grad.T @ h
         losses.append(loss)
     return torch.cat(losses).sum() / count, dh, dw
@@ -199,36 +199,93 @@ def dense_nll(mended):
 
 
 def _pair(factory, op, dtype, order, limits, fault, source):
-    return dict(name=factory.__name__, op=op, dtype=dtype, order=order, limits=limits, fault=fault, source=source,
-                sound=factory(True), faulty=factory(False))
+    return {
+        "name": factory.__name__,
+        "op": op,
+        "dtype": dtype,
+        "order": order,
+        "limits": limits,
+        "fault": fault,
+        "source": source,
+        "sound": factory(True),
+        "faulty": factory(False),
+    }
 
 
 _ROWS = {"ndim": 2, "form": "indices"}
 _HEAD = {"ndim": 2, "nonempty": True, "range": [-1e15, 1e15]}
 
 KERNELS = [
-    _pair(eager_grad_cross_entropy, "cross_entropy", "bfloat16", 1, dict(_ROWS),
-          "The backward pass scales every row by the incoming gradient of the first row.",
-          "NVIDIA/TransformerEngine, PR 2139"),
-    _pair(smoothed_cross_entropy, "cross_entropy", "bfloat16", 2, dict(_ROWS),
-          "The smoothing term takes the log of probabilities that can underflow, so a wide gap gives an infinite loss.",
-          "NVIDIA/Megatron-LM, PR 5522"),
-    _pair(chunked_cross_entropy, "cross_entropy", "bfloat16", 2, dict(_ROWS),
-          "Once the batch is long enough to be chunked, the mean counts ignored tokens in its divisor.",
-          "Lightning-AI/litgpt, PR 751"),
-    _pair(small_chunk_head, "linear_cross_entropy", "bfloat16", 1, dict(_HEAD),
-          "The weight gradient is accumulated across token chunks in bfloat16, so its error grows with the batch.",
-          "linkedin/Liger-Kernel, PR 1391"),
-    _pair(precomputed_head, "linear_cross_entropy", "bfloat16", 1, dict(_HEAD),
-          "The backward pass scales its saved gradients in place, so a second pass over a retained graph fails.",
-          "Dao-AILab/quack, PR 209"),
-    _pair(sharded_token_log_probs, "token_log_probs", "bfloat16", 1, {"ndim": 2},
-          "A vocabulary shard that does not own the target token gets no gradient for that row.",
-          "modelscope/ms-swift, PR 9947"),
-    _pair(policy_entropy, "entropy", "bfloat16", 2, {},
-          "A logit masked to minus infinity contributes zero times infinity, which makes the entropy NaN.",
-          "huggingface/trl, issue 7221"),
-    _pair(dense_nll, "nll_loss", "float16", 2, {},
-          "The mean keeps its two totals in float16, which overflow when there are many targets.",
-          "pytorch/pytorch, issue 61523"),
+    _pair(
+        eager_grad_cross_entropy,
+        "cross_entropy",
+        "bfloat16",
+        1,
+        dict(_ROWS),
+        "The backward pass scales every row by the incoming gradient of the first row.",
+        "NVIDIA/TransformerEngine, PR 2139",
+    ),
+    _pair(
+        smoothed_cross_entropy,
+        "cross_entropy",
+        "bfloat16",
+        2,
+        dict(_ROWS),
+        "The smoothing term takes the log of probabilities that can underflow, so a wide gap gives an infinite loss.",
+        "NVIDIA/Megatron-LM, PR 5522",
+    ),
+    _pair(
+        chunked_cross_entropy,
+        "cross_entropy",
+        "bfloat16",
+        2,
+        dict(_ROWS),
+        "Once the batch is long enough to be chunked, the mean counts ignored tokens in its divisor.",
+        "Lightning-AI/litgpt, PR 751",
+    ),
+    _pair(
+        small_chunk_head,
+        "linear_cross_entropy",
+        "bfloat16",
+        1,
+        dict(_HEAD),
+        "The weight gradient is accumulated across token chunks in bfloat16, so its error grows with the batch.",
+        "linkedin/Liger-Kernel, PR 1391",
+    ),
+    _pair(
+        precomputed_head,
+        "linear_cross_entropy",
+        "bfloat16",
+        1,
+        dict(_HEAD),
+        "The backward pass scales its saved gradients in place, so a second pass over a retained graph fails.",
+        "Dao-AILab/quack, PR 209",
+    ),
+    _pair(
+        sharded_token_log_probs,
+        "token_log_probs",
+        "bfloat16",
+        1,
+        {"ndim": 2},
+        "A vocabulary shard that does not own the target token gets no gradient for that row.",
+        "modelscope/ms-swift, PR 9947",
+    ),
+    _pair(
+        policy_entropy,
+        "entropy",
+        "bfloat16",
+        2,
+        {},
+        "A logit masked to minus infinity contributes zero times infinity, which makes the entropy NaN.",
+        "huggingface/trl, issue 7221",
+    ),
+    _pair(
+        dense_nll,
+        "nll_loss",
+        "float16",
+        2,
+        {},
+        "The mean keeps its two totals in float16, which overflow when there are many targets.",
+        "pytorch/pytorch, issue 61523",
+    ),
 ]
