@@ -76,8 +76,10 @@ def test_a_common_offset_that_a_float32_rounding_explains_is_not_wrong():
 
 
 @cache
-def compared(op, backend, dtype, values_only):
-    return oracle.compare(op, backend=backend, dtype=dtype, values_only=values_only, order=1)
+def compared(op, backend, dtype, mode):
+    return oracle.compare(
+        op, backend=backend, dtype=dtype, values_only=mode == "value", order=2 if mode == "hess" else 1
+    )
 
 
 @pytest.mark.parametrize(("row", "backend", "verdict", "sign", "position"), OFF)
@@ -85,7 +87,7 @@ def test_compare_finds_the_fault_without_being_told(row, backend, verdict, sign,
     if backend == "paddle":
         pytest.importorskip("paddle")
     op, dtype, _, quantity, _ = RIGHT[row]
-    report = compared(op, backend, dtype, quantity == "value")
+    report = compared(op, backend, dtype, quantity.partition(":")[0])
     (result,) = (each for each in report.results if each.quantity == quantity)
     found = [each for each in result.findings if (each.verdict, each.sign) == (verdict, sign)]
     assert found, report
