@@ -219,7 +219,7 @@ class Expectations:
         if is_first_look and self.case.regime not in TRAINING:
             # A first look at a large call only asks whether all is accurate.
             return Expected(exact, accurate, accurate, open_offset, open_radius, never)
-        scale = scales(units, truth.quantities)[quantity] * gain
+        scale = scales(units, truth.quantities, dtype)[quantity] * gain
         if (sizes := self._term_sizes.get(Quantity(Mode.GRAD, quantity.arg))) is not None:
             scale = np.maximum(
                 scale, sizes if quantity.mode is Mode.GRAD else column(per_unit(sizes, np.maximum, 0), exact)

@@ -11,6 +11,7 @@ from oracle.cases.scope import Scope
 from oracle.expect.exact_truth import exact_truth
 from oracle.expect.screen import formula_options, screened_truth
 from oracle.expect.solution import EXACT_SIZE, essentials, is_of_shared, solved
+from oracle.expect.tolerance import working_eps
 from oracle.spec.case import Case, Regime
 from oracle.spec.domains import REAL
 from oracle.spec.dtypes import Array, DType
@@ -53,8 +54,8 @@ def _times_by(quantity: Quantity, name: str) -> int:
     return (quantity.arg == name) + (quantity.mode is Mode.HESS and quantity.along == name)
 
 
-def scales(units: Units, quantities: Sequence[Quantity]) -> dict[Quantity, float]:
-    """The scale of each of the `quantities` in calls like that of the `units`, before any weights.
+def scales(units: Units, quantities: Sequence[Quantity], dtype: DType) -> dict[Quantity, float]:
+    """The scale of each of the `quantities` in calls like that of the `units` in the `dtype`, before any weights.
 
     It is the root mean square, over a fresh workload with the same options and rows about as wide, of each unit's
     largest element. So it depends on no input. A forward or second derivative is made from the gradient, and has at
@@ -68,10 +69,12 @@ def scales(units: Units, quantities: Sequence[Quantity]) -> dict[Quantity, float
     options, sample = formula_options(units), (tuple(sizes.items()), tuple(units.tensors), modes)
     measured = [_scales(overload, options, *sample, zoom) for zoom in _zooms(overload, dict(options))]
     largest = {each: max(found[each] for found in measured) for each in measured[0]}
-    if max(_changed(overload, dict(options)), default=0) > 1 / _SMALL:
-        # A high temperature makes a divergence small, but not the log-probabilities that cancel in it.
+    if _changed(overload, dict(options)):
+        # A temperature or a mixing weight makes a divergence small, but not the log-probabilities that cancel in it.
+        # A sound kernel holds those in its working precision.
         defaults = tuple((name, overload.defaults[name]) for name, _ in options)
-        largest[VALUE] = max(largest[VALUE], _scales(overload, defaults, *sample, 1.0)[VALUE])
+        usual, share = _scales(overload, defaults, *sample, 1.0), working_eps(dtype) / dtype.eps
+        largest = {each: max(scale, share * usual[each]) for each, scale in largest.items()}
     return largest
 
 

@@ -14,7 +14,7 @@ from oracle.judge.graded import Graded, Symptom
 from oracle.judge.grader import Grader
 from oracle.report.causes import Cause
 from oracle.spec.case import LAYOUTS, Case, Variant
-from oracle.spec.dtypes import STANDARD, Array
+from oracle.spec.dtypes import STANDARD, Array, DType
 from oracle.spec.observation import Cost, Reading
 from oracle.spec.quantity import VALUE, Mode
 
@@ -61,6 +61,9 @@ def _declarations(grader: Grader, witness: Graded, symptom: Symptom, needs: Coll
     }
     if names := [name for name, is_needed in declared.items() if is_needed]:
         return (f"--limit {names[0]}",)
+    if _is_float32_inside(witness, symptom):
+        narrower = tuple(each for each in scope.limits.dtypes or STANDARD if each is not DType.FLOAT64)
+        return (f"--limit {replace(scope.limits, dtypes=narrower).spelled('dtypes')}",) if narrower else ()
     if quantity.mode is Mode.HESS or case.variant is Variant.DOUBLE_BACKWARD:
         return ("--order 1",)
     if symptom.cause in (Cause.EXCEPTION, Cause.SHAPE) and quantity == VALUE:
@@ -70,6 +73,16 @@ def _declarations(grader: Grader, witness: Graded, symptom: Symptom, needs: Coll
     if (is_missing or is_untrained) and quantity.arg and quantity.arg != case.overload.main.name:
         return (f"--limit frozen={quantity.arg}",)
     return ("--values-only",) if symptom.cause is Cause.NO_GRADIENT else ()
+
+
+def _is_float32_inside(witness: Graded, symptom: Symptom) -> bool:
+    """Whether a float64 call has only the dtype or the rounding errors of float32, as after `.float()`."""
+    numbers = witness.numbers
+    if witness.case.dtype is not DType.FLOAT64:
+        return False
+    if symptom.cause is Cause.DTYPE or numbers is None:
+        return symptom.cause is Cause.DTYPE
+    return bool((numbers.error <= numbers.expected.imprecise_tolerance * (DType.FLOAT32.eps / DType.FLOAT64.eps)).all())
 
 
 def _goes_through(grader: Grader, case: Case | None) -> bool:

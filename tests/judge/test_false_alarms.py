@@ -164,3 +164,16 @@ def test_a_clamp_that_keeps_a_result_finite_may_not_round_away(working, passes):
         return (input if eps is None else input.to(working).clamp(eps, 1 - eps)).float().logit()
 
     assert oracle.compare("logit", logit, dtype="bfloat16", values_only=True).passed is passes
+
+
+def test_a_mixing_weight_does_not_tighten_the_bounds():
+    def in_float32(input, target, beta):
+        q, p = input.log_softmax(-1), target.log_softmax(-1)
+        m = torch.logaddexp(p + torch.tensor(beta).log(), q + (1 - torch.tensor(beta)).log())
+        return (beta * p.exp() * (p - m) + (1 - beta) * q.exp() * (q - m)).sum(-1)
+
+    batch = {"input": [[0, -0.0047]], "target": [[0.00399, -0.0031]], "beta": 0.9}
+    case = case_from(oracle.show("jsd_loss"), {**batch, "reduction": "none"}, DType.FLOAT32)
+    expected = Expectations(case)[Quantity(Mode.VALUE)]
+    error = abs(in_float32(*(torch.tensor(batch[x]) for x in ("input", "target")), 0.9).item() - expected.exact.item())
+    assert 1e-8 < error < expected.imprecise_tolerance.item() < 1e-6

@@ -163,3 +163,10 @@ def test_a_biased_gradient_is_lossy():
 def test_inputs_that_are_all_nan_do_not_pass():
     with pytest.raises(oracle.OracleError, match="nothing is left to judge"):
         check("silu", F.silu, inputs={"input": [math.nan] * 8})
+
+
+@pytest.mark.parametrize(("factor", "is_named"), [(1, True), (1.001, False)])
+def test_a_function_that_computes_in_float32_is_told_the_limit_that_leaves_out_float64(factor, is_named):
+    report = oracle.compare("silu", lambda x: factor * F.silu(x.float()).double(), dtype="float64", values_only=True)
+    assert report.exit_code == 1
+    assert failing(report)[0].settled_by == (("--limit dtypes=[float16,bfloat16,float32]",) if is_named else ())

@@ -63,7 +63,7 @@ def assert_reference_can_judge(units):
     compared = 0
     for quantity in quantities:
         value, sensitivity, _, open_radius = exact[quantity]
-        scale = column(scales(units, quantities)[quantity] * unit_gain(units, quantity), value)
+        scale = column(scales(units, quantities, DType.FLOAT32)[quantity] * unit_gain(units, quantity), value)
         bound = 1e-9 * np.abs(value) + 1e-2 * sensitivity + 1e-14 * scale + 1e-40
         smooth = (open_radius == 0) & (np.abs(value) < 1e38) & ~column(units.masked & (quantity != VALUE), value)
         bad = smooth & ~(np.abs(screened[quantity].value - value) <= bound)
