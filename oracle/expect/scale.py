@@ -16,7 +16,7 @@ from oracle.spec.case import Case, Regime
 from oracle.spec.domains import REAL
 from oracle.spec.dtypes import Array, DType
 from oracle.spec.op import Options, Overload, Scalar, invoke
-from oracle.spec.quantity import VALUE, Mode, Quantity, quantities_of
+from oracle.spec.quantity import Mode, Quantity, quantities_of
 from oracle.spec.units import Units, per_unit
 
 #: A scale is measured on about this many numbers, in no fewer units than the second number.

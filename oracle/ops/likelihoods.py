@@ -1,6 +1,7 @@
 """Negative log-likelihoods."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from oracle.exact import Real, either, exp, frozen, log, pi
@@ -8,7 +9,9 @@ from oracle.lazy import jax, jnp
 from oracle.ops.backward import backward
 from oracle.ops.cross_entropy import CLASS_INDEX, IGNORE_INDEX, kept_weight
 from oracle.ops.stable import Floats, pick
+from oracle.spec.case import GAP, Regime
 from oracle.spec.domains import NON_NEGATIVE, POSITIVE, Interval
+from oracle.spec.dtypes import Array
 from oracle.spec.op import CLASS_WEIGHT, REDUCTION, Batching, Op, Option, Overload, Role, Tensor, class_axis, selector
 
 FULL = Option("full", False, (True,))
@@ -126,6 +129,12 @@ def stable_gaussian(input: Floats, target: Floats, var: Floats, full: bool, eps:
     return (jnp.log(var) + (input - target) ** 2 / var + full * math.log(2 * math.pi)) / 2
 
 
+def calibrated(sampler: Any, regime: Regime, count: int, drawn: Mapping[str, Array]) -> dict[str, Array]:
+    """Means that have come near to their targets. The variances lie above eps, under which their slope is open."""
+    mean = drawn["target"] + GAP[regime] * sampler.rng.standard_normal(count)
+    return {"input": mean, "var": drawn["var"] + 2 * sampler.options["eps"]}
+
+
 GAUSSIAN = Op(
     "gaussian_nll_loss",
     (
@@ -140,6 +149,7 @@ GAUSSIAN = Op(
             ),
             gaussian,
             stable_gaussian,
+            workload=calibrated,
         ),
     ),
 )

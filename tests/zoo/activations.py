@@ -230,6 +230,7 @@ def threshold_itself_kept(x, threshold, value):
 
 
 @correct("glu")
+@in_float32
 def by_chunks(x, dim=-1):
     a, b = x.chunk(2, dim)
     return a * b.sigmoid()

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from tests.zoo.specimen import correct, faulty, reduce, widened
+from tests.zoo.specimen import correct, faulty, in_float32, reduce, widened
 
 LOGITS = "bce_with_logits"
 
@@ -32,6 +32,7 @@ def log_sigmoids(x, y, reduction="mean"):
 
 
 @correct(LOGITS)
+@in_float32
 def branch_on_the_sign(x, y):
     negative = x < 0
     return torch.where(negative, -x * y, x - x * y) + torch.log1p(torch.exp(torch.where(negative, x, -x)))
@@ -55,12 +56,14 @@ class Fused(torch.autograd.Function):
 
 
 @correct(LOGITS)
+@in_float32
 def abs_form_with_its_own_backward(x, y):
     return Fused.apply(x, y)
 
 
 @correct(LOGITS)
 def jax_logaddexp(logits, labels):
+    logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
     return jnp.logaddexp(0, logits) - logits * labels
 
 
@@ -222,6 +225,7 @@ def overwrites_its_target(x, y):
 
 
 @correct(LOGITS)
+@in_float32
 def stochastic_rounding(x, y):
     return losses(x, y) * (1 - torch.finfo(x.dtype).eps * torch.from_numpy(NOISE.integers(0, 2, x.shape)).to(x.dtype))
 
@@ -236,7 +240,7 @@ def detached(x, y):
 
 @correct(LOGITS, dtype="bfloat16")
 def returns_float32(x, y):
-    return losses(x.float(), y.float())
+    return losses(widened(x), widened(y))
 
 
 @faulty(LOGITS, "dtype")

@@ -172,7 +172,7 @@ def tiny_beta_is_taken_for_zero(x, y, beta=1.0):
     return F.smooth_l1_loss(x, y, reduction="none", beta=0.0 if beta < 1e-5 else beta)
 
 
-@faulty("huber_loss", "wrong-number")
+@faulty("huber_loss", "clamp-or-epsilon")
 def delta_has_a_floor(x, y, delta=1.0):
     return F.huber_loss(x, y, reduction="none", delta=max(delta, 1e-3))
 

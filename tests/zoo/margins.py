@@ -104,7 +104,7 @@ def product_of_directions(a, b, dim=1, eps=1e-8):
     return (direction(a.double(), dim, eps) * direction(b.double(), dim, eps)).sum(dim).to(a.dtype)
 
 
-@faulty("cosine_similarity", "clamp-or-epsilon")
+@faulty("cosine_similarity", "clamp-or-epsilon", "grad:x2")
 def product_of_norms_floored(a, b, dim=1):
     x, y = a.double(), b.double()
     return ((x * y).sum(dim) / (x.norm(dim=dim) * y.norm(dim=dim)).clamp(min=1e-8)).to(a.dtype)

@@ -81,6 +81,9 @@ def _narrow_line(witness: Graded, grader: Grader) -> Blame | None:
     # A cast makes a contiguous copy, which would cure a fault of the layout for the wrong reason.
     if witness.case.variant not in (Variant.PLAIN, Variant.TILED):
         return None
+    # Forward mode makes tensors of zeros that have no memory, and torch crashes on some of those under a dispatch mode.
+    if witness.quantity.mode not in (Mode.VALUE, Mode.GRAD):
+        return None
     if witness.case.size > _LARGEST_WIDENED or adapter.cost is not Cost.NOTHING or not grader.affords(witness.case):
         return None
     from oracle.definitions.blame.widening import narrow_line

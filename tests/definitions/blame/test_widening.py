@@ -60,3 +60,11 @@ def test_like_is_offered_only_for_what_the_library_does_too(slope, flags):
         )
 
     assert first_fault("bce_with_logits", bce).settled_by == flags
+
+
+def test_a_fault_in_forward_mode_is_not_run_under_the_dispatch_mode():
+    def slope(grad_output, alpha, scale, input_scale, is_result, self_or_result):
+        return torch.ops.aten.elu_backward(grad_output, alpha, 1.0, input_scale, is_result, self_or_result)
+
+    report = oracle.compare("elu_backward", slope, dtype="float32", limits={"max_size": 64})
+    assert any(each.fails and each.quantity.startswith("jvp") for each in report.findings)
