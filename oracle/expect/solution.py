@@ -55,8 +55,10 @@ def solved(
         return Truth(units, quantities)
     if units.overload in _NAMES and len(units) * units.unit_size <= _LARGE_SIZE:
         truth = Truth(units, quantities)
-        # The reference knows no conventions, so its last two fields stay zero.
-        fields = truth.matrix[: 2 if method is screened_truth else 4]
+        # The reference knows no conventions, so its last two fields stay zero. So does a sensitivity that is not asked
+        # for, except in float64, where it holds the reference's own error.
+        screened_fields = 2 if sensitive or dtype is DType.FLOAT64 else 1
+        fields = truth.matrix[: screened_fields if method is screened_truth else 4]
         options = {name: value for name, value in units.options.items() if name != "reduction"}
         key = repr((_NAMES[units.overload], method.__name__, sensitive, dtype, options, quantities, list(units.arrays)))
 
