@@ -67,6 +67,7 @@ def judge_exactly(inputs: np.ndarray) -> None:
         overload, {"input": inputs, "target": ones, COTANGENT: ones}, {**overload.defaults, "reduction": "none"}
     )
     expectations = Expectations(Case.of(units, DType.FLOAT64, modes=FIRST_ORDER))
+    assert not expectations.solution.screened.any()
     tail = np.logaddexp(0, -inputs)
     for quantity, observed in ((VALUE, tail), (Quantity(Mode.GRAD, "input"), np.expm1(-tail))):
         grade(observed, expectations[quantity], DType.FLOAT64)
@@ -97,7 +98,9 @@ def main() -> None:
         # The first run imports and compiles.
         took = seconds(lambda d=dtype: oracle.sweep("bce_with_logits", dtype=d, backend="torch", set={"target": 1}), 4)
         rate_rows(f"{dtype} sweep, once started", 2**16 / took, loops)
-    rate_rows("exact float64 judging", len(inputs) / seconds(lambda: judge_exactly(inputs), 3), loops)
+    # A larger call would go to the float64 reference first.
+    took = seconds(lambda: [judge_exactly(part) for part in np.array_split(inputs, 4)], 3)
+    rate_rows("exact float64 judging", len(inputs) / took, loops)
 
 
 if __name__ == "__main__":

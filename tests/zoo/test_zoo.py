@@ -2,7 +2,7 @@
 
 By default a fixed eighth of them runs, in one dtype, as all take 15 CPU-minutes. The seed varies by op, so that an
 op's specimens share their exact results. ZOO_SEEDS=0,1,2 runs every specimen on each of those seeds, and the correct
-ones in every dtype.
+ones in every dtype. Four of those then fail: three by a few roundings in float64, and one in a second derivative.
 """
 
 import importlib
